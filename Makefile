@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-vllm
+
+demo: $(VENV)/.installed
+	$(BIN)/hbmtop --mock
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-vllm: $(VENV)/.installed-dev
+	@test -n "$(VLLM)" || { echo "Name a vLLM launcher: make test-vllm VLLM=/path/to/vllm"; exit 2; }
+	HBMTOP_TEST_VLLM=$(VLLM) $(BIN)/pytest -m vllm -v -s
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

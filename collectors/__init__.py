@@ -1,0 +1,1 @@
+"""Read the world: NVML, a vLLM server, the host and its processes. No judgement."""

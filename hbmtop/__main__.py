@@ -1,0 +1,3 @@
+from hbmtop.cli.main import main
+
+main()

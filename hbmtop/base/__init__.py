@@ -1,0 +1,1 @@
+"""Errors, limits, and reading files as people save them."""

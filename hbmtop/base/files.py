@@ -1,0 +1,132 @@
+"""Open files as people save them, and write ours without losing what is there."""
+
+import gzip
+import io
+import json
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from hbmtop.base import limits
+from hbmtop.base.errors import HbmtopError
+
+_SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """The text of a UTF-8, -16 or -32 file, gzipped or not; `-` is standard input."""
+    try:
+        with ExitStack() as stack:
+            raw: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                raw = stack.enter_context(gzip.open(raw))
+            head = raw.peek(4)[:4]
+            if head in _SPREADSHEET_MAGIC:
+                raise HbmtopError(
+                    f"{path} is a workbook or a zip file.", "Save it as CSV UTF-8, or unzip it."
+                )
+            yield io.TextIOWrapper(raw, json.detect_encoding(head), newline="")
+    except UnicodeError as error:
+        raise HbmtopError(f"{path} is not UTF-8 text ({error}).", "Save it again as UTF-8.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise HbmtopError(f"{path} is a gzip file that is cut or damaged.", "Copy it again.") from None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        raise HbmtopError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    with open_text(path) as file:
+        text = file.read(limits.JSON_FILE_BYTES + 1)
+    if len(text) > limits.JSON_FILE_BYTES:
+        size = limits.JSON_FILE_BYTES // limits.MIB
+        raise HbmtopError(
+            f"{path} is over the limit of {size} MiB for JSON.", "Check that it is the right file."
+        )
+    try:
+        value = parse_json(text)
+    except ValueError as error:
+        cause = str(error) if text.strip() else "it is empty"
+        raise HbmtopError(f"{path} is not valid JSON: {cause}.", "Mend it, or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise HbmtopError(f"{path} holds no JSON object.", "It should start with { and end with }.")
+    return value
+
+
+def parse_json(text: str | bytes) -> Any:
+    """`json.loads` that raises ValueError past the nesting limit, and for a key given twice with two values."""
+    too_deep = ValueError(f"it nests deeper than the limit of {limits.JSON_NESTING}")
+    try:
+        value = json.loads(text, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(limits.JSON_NESTING + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        if not containers:
+            return value
+        level = [child for container in containers for child in container]
+    raise too_deep
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) is not value and values[key] != value:
+            raise ValueError(f"the key {key!r} is given twice")
+    return values
+
+
+def cannot_write(path: Path, error: OSError) -> HbmtopError:
+    return HbmtopError(
+        f"Cannot write {path}: {error.strerror}.", "Choose a path in a folder that you may write to."
+    )
+
+
+def already_exists(path: Path) -> HbmtopError:
+    return HbmtopError(f"{path} already exists.", "Choose another name, or pass --overwrite to replace it.")
+
+
+def check_writable(path: Path, *, overwrite: bool) -> None:
+    """Fail now, not after a long run, if `path` could not be written."""
+    existed = path.exists()
+    if existed and not overwrite and path.is_file():
+        raise already_exists(path)
+    try:
+        if not path.is_fifo():
+            path.open("ab").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old file as it was."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
+            path.write_text(text, encoding="utf-8", newline="")
+            return
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from None

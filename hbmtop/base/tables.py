@@ -1,0 +1,165 @@
+"""Read a CSV table that may have been through a spreadsheet."""
+
+import csv
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from hbmtop.base import limits
+from hbmtop.base.errors import HbmtopError
+from hbmtop.base.files import open_text
+
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 50
+_LINES_SAMPLED = 500
+_PLAIN = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,024: a thousand, or about one
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' \xa0\u202f’])\d{3}(\1\d{3})*(?!\1)([.,]\d+)?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: list[str]  # as many as the header has, unless `cut`
+    cut: bool  # the file ends inside this row
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    path: Path
+    header: list[str]  # as written
+    columns: list[str]  # lower case, with underscores
+    decimal_mark: str | None  # None where the file does not show which it uses
+    rows: Iterator[Row]
+
+    def number(self, cell: str) -> float:
+        return parse_number(cell, self.decimal_mark)
+
+
+def column_name(heading: str) -> str:
+    return re.sub(r"[\s\-]+", "_", heading.strip().strip("\ufeff-").lower())
+
+
+def parse_number(cell: str, decimal_mark: str | None) -> float:
+    """A finite number. The ValueError says why a cell is not one, or could be two."""
+    text = cell.strip().replace("−", "-")
+    if _EITHER_WAY.fullmatch(text):
+        if decimal_mark is None:
+            whole = re.sub("[.,]", "", text)
+            raise ValueError(f"{text!r} could be {whole} or a fraction; write it without a thousands mark")
+        if decimal_mark not in text:
+            text = re.sub("[.,]", "", text)
+    elif not _PLAIN.fullmatch(text):
+        grouped = _GROUPED.fullmatch(text)
+        if not grouped:
+            raise ValueError(f"{cell[:40]!r} is not a number")
+        text = text.replace(grouped[1], "")
+    value = float(text.replace(",", "."))
+    if not math.isfinite(value):
+        raise ValueError(f"{cell[:40]!r} is too large")
+    return value
+
+
+@contextmanager
+def open_table(path: Path, known: Collection[str]) -> Iterator[Table]:
+    """The table whose header is the line that names most of the `known` columns."""
+    with open_text(path) as file:
+        lines = _Lines(file, path)
+        head = list(islice(lines, _LINES_SAMPLED))
+        skipped, delimiter, header = _find_header(head, known, path)
+        columns = [column_name(heading) for heading in header]
+        if twice := sorted({name for name in columns if name in known and columns.count(name) > 1}):
+            raise HbmtopError(
+                f"{path}, line {skipped + 1}: the column {twice[0]} is there twice.", "Remove one."
+            )
+        body = head[skipped + 1 :]
+        rows = _rows(chain(body, lines), delimiter, header, skipped + 1, path)
+        yield Table(path, header, columns, _decimal_mark(body, delimiter), rows)
+
+
+class _Lines:
+    """Lines of bounded length, so that a file with no line breaks cannot fill the memory."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path, self._count = file, path, 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._file.readline(limits.CSV_LINE_CHARS + 1)
+        self._count += 1
+        if not line:
+            raise StopIteration
+        if len(line) > limits.CSV_LINE_CHARS or "\0" in line:
+            cause = (
+                "holds a NUL byte" if "\0" in line else f"is over {limits.CSV_LINE_CHARS:,} characters long"
+            )
+            raise HbmtopError(f"{self._path}, line {self._count} {cause}.", "Check that it is a CSV file.")
+        return line
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _find_header(head: list[str], known: Collection[str], path: Path) -> tuple[int, str, list[str]]:
+    best, found = 0, None
+    for index, line in enumerate(head[:_LINES_ABOVE_HEADER]):
+        for delimiter in _DELIMITERS:
+            cells = _split(line, delimiter)
+            score = len({column_name(cell) for cell in cells}.intersection(known))
+            if score > best:
+                best, found = score, (index, delimiter, cells)
+    if found is None:
+        cause = "has no header row that hbmtop knows" if any(map(str.strip, head)) else "is empty"
+        raise HbmtopError(f"{path} {cause}.", f"It needs columns such as {', '.join(list(known)[:4])}.")
+    return found
+
+
+def _decimal_mark(lines: list[str], delimiter: str) -> str | None:
+    cells = (cell.strip() for line in lines for cell in _split(line, delimiter))
+    fractions = [cell for cell in cells if _PLAIN.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell)]
+    points, commas = (sum(mark in cell for cell in fractions) for mark in ".,")
+    if commas > points:
+        return ","
+    # Version numbers keep their point in any locale, so points alone settle it only for comma-separated files.
+    return "." if delimiter == "," or points > 2 * len(lines) else None
+
+
+def _rows(lines: Iterable[str], delimiter: str, header: list[str], above: int, path: Path) -> Iterator[Row]:
+    last = ""
+
+    def remember() -> Iterator[str]:
+        nonlocal last
+        for line in lines:
+            last = line
+            yield line
+
+    csv.field_size_limit(limits.CSV_LINE_CHARS)
+    reader = csv.reader(remember(), delimiter=delimiter, strict=True)
+    width, start = len(header), above + 1
+    try:
+        for cells in reader:
+            line, start = start, above + reader.line_num + 1
+            if not "".join(cells).strip() or cells == header:
+                continue
+            if any(map(str.strip, cells[width:])):
+                raise HbmtopError(
+                    f"{path}, line {line} has {len(cells)} cells, and the header has {width}.",
+                    f"Put quotes around any cell that holds {delimiter!r}.",
+                )
+            cut = len(cells) < width and not last.endswith(("\n", "\r"))
+            yield Row(line, cells if cut else cells[:width] + [""] * (width - len(cells)), cut)
+    except csv.Error as error:
+        if "unexpected end" not in str(error) or above + reader.line_num > start:
+            raise HbmtopError(f"{path}, line {start}: {error}.", "Check the quotes on that line.") from None
+        yield Row(start, [], cut=True)

@@ -1,0 +1,45 @@
+"""Numbers as people read them. A missing one is a dash, never 0."""
+
+DASH = "-"
+GIB = 1 << 30
+
+
+def number(value: float | None, digits: int = 0, unit: str = "") -> str:
+    return DASH if value is None else f"{value:,.{digits}f}{unit}"
+
+
+def rate(value: float | None) -> str:
+    """Whole numbers from 100 up, one decimal below."""
+    return number(value, 1 if value and abs(value) < 99.95 else 0)
+
+
+def percent(share: float | None) -> str:
+    return DASH if share is None else f"{share:.0%}"
+
+
+def gib(size_bytes: float | None, digits: int = 1) -> str:
+    return DASH if size_bytes is None else number(size_bytes / GIB, digits)
+
+
+def compact(value: float | None) -> str:
+    """1234567 as 1.2M."""
+    if value is None:
+        return DASH
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size * 0.9995:
+            scaled = value / size
+            return f"{scaled:.1f}{suffix}" if abs(scaled) < 9.95 else f"{scaled:.0f}{suffix}"
+    return f"{value:.0f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return DASH
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def count(amount: float, noun: str) -> str:
+    """'1 request', '2 requests'."""
+    return f"{amount:,.0f} {noun}{'' if round(amount) == 1 else 's'}"

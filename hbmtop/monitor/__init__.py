@@ -1,0 +1,1 @@
+"""The sampling loop, measured against expected, findings and the recording format."""

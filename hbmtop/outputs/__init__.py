@@ -1,0 +1,1 @@
+"""Frames without a screen: plain text, JSON, Prometheus and reports."""

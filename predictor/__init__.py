@@ -1,0 +1,1 @@
+"""Pure arithmetic: models, accelerators, memory and step times. No clock, no network."""

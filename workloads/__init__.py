@@ -1,0 +1,1 @@
+"""Start vLLM, send it load, run experiments and calibrate a device."""
