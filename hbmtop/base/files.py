@@ -27,18 +27,14 @@ def open_text(path: Path) -> Iterator[IO[str]]:
                 raw = stack.enter_context(gzip.open(raw))
             head = raw.peek(4)[:4]
             if head in _SPREADSHEET_MAGIC:
-                raise HbmtopError(
-                    f"{path} is a workbook or a zip file.", "Save it as CSV UTF-8, or unzip it."
-                )
+                raise HbmtopError(f"{path} is a workbook or a zip file.", "Save it as CSV UTF-8, or unzip it.")
             yield io.TextIOWrapper(raw, json.detect_encoding(head), newline="")
     except UnicodeError as error:
         raise HbmtopError(f"{path} is not UTF-8 text ({error}).", "Save it again as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise HbmtopError(f"{path} is a gzip file that is cut or damaged.", "Copy it again.") from None
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-        raise HbmtopError(
-            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
-        ) from None
+        raise HbmtopError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -47,9 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
         text = file.read(limits.JSON_FILE_BYTES + 1)
     if len(text) > limits.JSON_FILE_BYTES:
         size = limits.JSON_FILE_BYTES // limits.MIB
-        raise HbmtopError(
-            f"{path} is over the limit of {size} MiB for JSON.", "Check that it is the right file."
-        )
+        raise HbmtopError(f"{path} is over the limit of {size} MiB for JSON.", "Check that it is the right file.")
     try:
         value = parse_json(text)
     except ValueError as error:
@@ -70,9 +64,7 @@ def parse_json(text: str | bytes) -> Any:
     level = [value]
     for _ in range(limits.JSON_NESTING + 1):
         containers = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
         if not containers:
             return value
@@ -89,9 +81,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def cannot_write(path: Path, error: OSError) -> HbmtopError:
-    return HbmtopError(
-        f"Cannot write {path}: {error.strerror}.", "Choose a path in a folder that you may write to."
-    )
+    return HbmtopError(f"Cannot write {path}: {error.strerror}.", "Choose a path in a folder that you may write to.")
 
 
 def already_exists(path: Path) -> HbmtopError:

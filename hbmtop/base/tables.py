@@ -74,9 +74,7 @@ def open_table(path: Path, known: Collection[str]) -> Iterator[Table]:
         skipped, delimiter, header = _find_header(head, known, path)
         columns = [column_name(heading) for heading in header]
         if twice := sorted({name for name in columns if name in known and columns.count(name) > 1}):
-            raise HbmtopError(
-                f"{path}, line {skipped + 1}: the column {twice[0]} is there twice.", "Remove one."
-            )
+            raise HbmtopError(f"{path}, line {skipped + 1}: the column {twice[0]} is there twice.", "Remove one.")
         body = head[skipped + 1 :]
         rows = _rows(chain(body, lines), delimiter, header, skipped + 1, path)
         yield Table(path, header, columns, _decimal_mark(body, delimiter), rows)
@@ -97,9 +95,7 @@ class _Lines:
         if not line:
             raise StopIteration
         if len(line) > limits.CSV_LINE_CHARS or "\0" in line:
-            cause = (
-                "holds a NUL byte" if "\0" in line else f"is over {limits.CSV_LINE_CHARS:,} characters long"
-            )
+            cause = "holds a NUL byte" if "\0" in line else f"is over {limits.CSV_LINE_CHARS:,} characters long"
             raise HbmtopError(f"{self._path}, line {self._count} {cause}.", "Check that it is a CSV file.")
         return line
 

@@ -61,9 +61,7 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status."""
     completing = "_HBMTOP_COMPLETE" in os.environ
-    if not completing and (
-        not arguments or (arguments[0].startswith("-") and arguments[0] not in _OWN_FLAGS)
-    ):
+    if not completing and (not arguments or (arguments[0].startswith("-") and arguments[0] not in _OWN_FLAGS)):
         arguments = ["watch", *arguments]
     chosen = arguments[0] if arguments else ""
     names = (chosen,) if chosen in COMMANDS else () if chosen == "--version" else COMMANDS
