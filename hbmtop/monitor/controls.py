@@ -1,0 +1,31 @@
+"""What a view may ask of the command that shows it. A view offers a key only where its callable is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hbmtop.monitor.frame import Frame
+from hbmtop.monitor.point import Point
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Where a run stands."""
+
+    text: str  # one line, such as "point 3 of 12: fp16, TP 4, batch 64, measuring"
+    done: int = 0
+    total: int = 1
+    left_s: float | None = None
+    points: tuple[Point, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Controls:
+    """Each action returns the line to show, or raises HbmtopError. None of them blocks for long."""
+
+    toggle_recording: Callable[[], str] | None = None
+    recording_to: Callable[[], str | None] | None = None
+    save_history: Callable[[Sequence[Frame]], str] | None = None
+    change_batch: Callable[[int], str] | None = None  # +1 doubles, -1 halves
+    progress: Callable[[], Progress] | None = None
+    summary: Callable[[], dict[str, Any]] | None = None  # called once, at the end, for the last JSON frame

@@ -1,0 +1,23 @@
+"""A server to watch, and what is known of it before the first scrape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hbmtop.predictor.accelerators import Accelerator
+    from hbmtop.predictor.models import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What is given here wins over what the server's process or its replies say."""
+
+    url: str  # as the user typed it; it may hold a password
+    model: "Model | None" = None
+    precision: str | None = None
+    accelerator: "Accelerator | None" = None
+    tp: int | None = None
+    gpus: tuple[int, ...] | None = None  # NVML's numbers
+    pid: int | None = None  # the server's main process, where the caller started it
+    settings: Mapping[str, Any] = field(default_factory=dict)  # further fields of the predictor's Setup
