@@ -1,0 +1,94 @@
+"""Model presets, found by the names that people and the hub give them."""
+
+import json
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hbmtop.predictor.configs import config_of, model_from_config
+from hbmtop.predictor.precisions import find_precision, quantization_config
+from hbmtop.predictor.shapes import Model
+
+__all__ = ["Model", "config_of", "find_model", "model_from_config", "model_names"]
+
+# Words of a hub id that change neither the shape nor the precision.
+_SAME_SHAPE = frozenset(("meta", "hf", "chat", "instruct", "base", "quantized", "dynamic"))
+_ALIASES = {
+    "mistral-7b": "mistral-7b-v0.3",
+    "mistral-nemo": "mistral-nemo-12b",
+    "mistral-nemo-2407": "mistral-nemo-12b",
+    "mixtral-8x7b-v0.1": "mixtral-8x7b",
+    "mixtral-8x22b-v0.1": "mixtral-8x22b",
+}
+
+
+@cache
+def _entries() -> dict[str, Any]:
+    entries: dict[str, Any] = json.loads((Path(__file__).parent / "data" / "models.json").read_bytes())
+    return entries
+
+
+def model_names() -> list[str]:
+    return list(_entries())
+
+
+def _key(name: str) -> tuple[str, ...]:
+    """Letters and numbers in order, so that llama2_7B is llama-2-7b but llama-27b is not."""
+    return tuple(re.findall(r"\d+(?:\.\d+)?|[^\W\d_]+", name))
+
+
+@cache
+def _names() -> dict[tuple[str, ...], str]:
+    return {_key(spelling): name for spelling, name in ({name: name for name in _entries()} | _ALIASES).items()}
+
+
+@cache
+def _preset(name: str) -> Model:
+    entry = _entries()[name]
+    return replace(
+        model_from_config(entry["config"], name),
+        hub_id=entry["hub_id"],
+        checkpoints=tuple(entry.get("checkpoints", {}).items()),
+        gated=entry.get("gated", False),
+    )
+
+
+def find_model(name: str) -> Model | None:
+    """The preset of this name or hub id. A quantized checkpoint's id gives the preset in that precision."""
+    text = name.strip()
+    if text in _entries():
+        return _preset(text)
+    if text.count("/") > 1 or text.startswith(("/", ".", "~")):
+        return None
+    words = re.split(r"[-_\s]+|(?<=quantized)\.", text.rpartition("/")[2].lower())
+    formats = [word for word in words if find_precision(word)]
+    found = _names().get(_key("-".join(word for word in words if word not in _SAME_SHAPE and word not in formats)))
+    # GPTQ and AWQ mean 4 bits only where no other word gives the width.
+    widths = [word for word in formats if any(map(str.isdigit, word))] or formats
+    precisions = {find_precision(word) for word in widths}
+    if found is None or len(precisions) > 1 or (not precisions and {"quantized", "dynamic"} & set(words)):
+        return None
+    preset = _preset(found)
+    precision = precisions.pop() if precisions else preset.precision
+    if "/" in text and text.lower() != str(preset.hub_id).lower():
+        preset = replace(preset, hub_id=text, gated=text.lower().startswith("meta-llama/"))
+    if precision is None or precision == preset.precision:
+        return preset
+    return _in_precision(preset, precision, text if "/" in text else dict(preset.checkpoints).get(precision))
+
+
+def _in_precision(preset: Model, precision: str, hub_id: str | None) -> Model:
+    config = config_of(preset)
+    config.pop("quantization_config", None)
+    if quantization := quantization_config(precision):
+        config["quantization_config"] = quantization
+    else:
+        config["torch_dtype"] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[precision]
+    return replace(
+        model_from_config(config, preset.name),
+        hub_id=hub_id,
+        checkpoints=((precision, hub_id),) if hub_id else (),
+        gated=str(hub_id).lower().startswith("meta-llama/"),
+    )

@@ -1,0 +1,188 @@
+"""What is served, on what and how; and the load put on it."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
+from typing import Any
+
+from hbmtop.base import limits
+from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.base.units import GIB
+from hbmtop.predictor.accelerators import Accelerator, accelerator_from_known_keys
+from hbmtop.predictor.configs import config_of, model_from_config
+from hbmtop.predictor.engines import engine_name, version_number
+from hbmtop.predictor.precisions import PRECISIONS, precision_name
+from hbmtop.predictor.shapes import Model
+
+MODES = ("closed", "static", "saturated", "steady")
+
+# field: (least, most, whole numbers only)
+_SETUP_BOUNDS = {
+    "tp": (1, limits.DEVICES, True),
+    "pp": (1, limits.DEVICES, True),
+    "mem_clock_mhz": (1, 100_000, False),
+    "sm_clock_mhz": (1, 100_000, False),
+    "cpu_offload_gb": (0, 1_000_000, False),
+    "gpu_memory_utilization": (0.001, 1, False),
+    "max_model_len": (1, limits.TOKENS, True),
+    "max_num_seqs": (1, limits.BATCH, True),
+    "max_num_batched_tokens": (1, limits.TOKENS, True),
+    "draft_len": (0, 1024, True),
+    "acceptance": (0, 1, False),
+    "kv_capacity_tokens": (0, 10**15, True),
+}
+_LOAD_BOUNDS = {
+    "batch": (0.001, limits.BATCH, False),
+    "input_len": (1, limits.TOKENS, False),
+    "output_len": (1, limits.TOKENS, False),
+}
+
+
+def flag(field: str) -> str:
+    return "--" + field.removesuffix("_mhz").replace("_", "-")
+
+
+def _check_bounds(owner: object, bounds: Mapping[str, tuple[float, float, bool]]) -> None:
+    for name, (least, most, whole) in bounds.items():
+        value = getattr(owner, name)
+        if value is None:
+            continue
+        if not isinstance(value, int | float) or not least <= value <= most or (whole and value % 1):
+            kind = "a whole number" if whole else "a number"
+            raise UsageError(f"{flag(name)} cannot be {str(value)[:40]}.", f"Give {kind} from {least:,} to {most:,}.")
+        if whole and not isinstance(value, int):
+            object.__setattr__(owner, name, int(value))
+
+
+def tp_divides(model: Model, tp: int) -> bool:
+    """vLLM gives each rank whole attention heads, and whole KV heads or a copy of one."""
+    return model.heads % tp == 0 and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """One engine: a model on TP × PP devices. None means the engine's default."""
+
+    model: Model
+    accelerator: Accelerator
+    precision: str
+    _: KW_ONLY
+    kv_dtype: str | None = None
+    tp: int = 1
+    pp: int = 1
+    engine: str = "vllm"
+    engine_version: str | None = None
+    mem_clock_mhz: float | None = None
+    sm_clock_mhz: float | None = None
+    cpu_offload_gb: float = 0.0  # GiB of weights a GPU, as in vLLM
+    gpu_memory_utilization: float | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    eager: bool = False
+    draft_len: int = 0
+    acceptance: float | None = None  # accepted draft tokens over drafted ones
+    kv_capacity_tokens: int | None = None  # a pool known from a live server; overrides the arithmetic
+
+    def __post_init__(self) -> None:
+        kv_dtype = None if self.kv_dtype in (None, "", "auto") else precision_name(str(self.kv_dtype))
+        object.__setattr__(self, "kv_dtype", kv_dtype)
+        object.__setattr__(self, "precision", precision_name(self.precision))
+        object.__setattr__(self, "engine", engine_name(self.engine))
+        _check_bounds(self, _SETUP_BOUNDS)
+        model = self.model
+        if not tp_divides(model, self.tp):
+            valid = ", ".join(str(tp) for tp in range(1, min(model.heads, 256) + 1) if tp_divides(model, tp))
+            raise UsageError(
+                f"TP {self.tp} does not divide the {model.heads} attention heads and {model.kv_heads} KV heads "
+                f"of {model.name}.",
+                f"--tp can be {valid}.",
+            )
+        if self.pp > model.layers:
+            raise UsageError(f"PP {self.pp} is more than the {model.layers} layers of {model.name}.", "Lower --pp.")
+        if self.devices > limits.DEVICES:
+            raise UsageError(f"TP × PP is over the limit of {limits.DEVICES:,} devices.", "Lower --tp or --pp.")
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def kv_value_bytes(self) -> float:
+        if self.kv_dtype:
+            return PRECISIONS[self.kv_dtype].cache_bytes
+        return PRECISIONS[self.precision].plain_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """`batch` requests at once, each of `input_len` tokens in and `output_len` out."""
+
+    batch: float = 1.0
+    input_len: float = 512
+    output_len: float = 512
+    mode: str = "closed"
+
+    def __post_init__(self) -> None:
+        _check_bounds(self, _LOAD_BOUNDS)
+        if self.mode not in MODES:
+            raise UsageError(f"{str(self.mode)[:40]!r} is not a mode.", f"Use one of {', '.join(MODES)}.")
+
+
+def scheduler_limits(setup: Setup) -> tuple[int, int]:
+    """(max_num_seqs, max_num_batched_tokens), with the defaults of vLLM's server (engine/arg_utils.py) filled in."""
+    memory_gib = setup.accelerator.usable_bytes / GIB
+    if setup.engine != "vllm":
+        seqs, tokens = 2048, 8192  # TensorRT-LLM's
+    elif version_number(setup.engine_version) < (0, 8):
+        seqs, tokens = 256, 8192
+    elif memory_gib >= 160:
+        seqs, tokens = 1024, 16384
+    elif memory_gib >= 70 and "a100" not in setup.accelerator.name.lower():
+        seqs, tokens = 1024, 8192
+    else:
+        seqs, tokens = 256, 2048
+    return setup.max_num_seqs or seqs, setup.max_num_batched_tokens or tokens
+
+
+_PLAIN_FIELDS = tuple(field.name for field in fields(Setup) if field.name not in ("model", "accelerator"))
+_BULKY_KEYS = ("quantization_config", "compression_config", "id2label", "label2id", "vision_config", "audio_config")
+
+
+def setup_to_dict(setup: Setup) -> dict[str, Any]:
+    """JSON values from which `setup_from_dict` makes an equal setup, with no preset or file."""
+    model = setup.model
+    return {
+        "model": {
+            "name": model.name,
+            "config": {key: value for key, value in config_of(model).items() if key not in _BULKY_KEYS},
+            "precision": model.precision,
+            "warnings": list(model.warnings),
+            "hub_id": model.hub_id,
+            "checkpoints": dict(model.checkpoints),
+            "gated": model.gated,
+        },
+        "accelerator": {key: value for key, value in asdict(setup.accelerator).items() if value is not None},
+        **{name: getattr(setup, name) for name in _PLAIN_FIELDS},
+    }
+
+
+def setup_from_dict(values: Mapping[str, Any]) -> Setup:
+    """The setup that `setup_to_dict` stored. Missing keys take their defaults, and unknown ones are ignored."""
+    try:
+        stored = values["model"]
+        model = model_from_config(stored["config"], str(stored.get("name", "the model")))
+        model = replace(
+            model,
+            precision=stored.get("precision", model.precision),
+            warnings=tuple(map(str, stored.get("warnings", model.warnings))),
+            hub_id=stored.get("hub_id"),
+            checkpoints=tuple(stored.get("checkpoints", {}).items()),
+            gated=bool(stored.get("gated")),
+        )
+        plain = {"precision": model.precision} | {n: values[n] for n in _PLAIN_FIELDS if values.get(n) is not None}
+        setup = Setup(model, accelerator_from_known_keys(values["accelerator"], "The stored accelerator"), **plain)
+        version_number(setup.engine_version)
+        hash(setup)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise HbmtopError(f"The stored setup is damaged ({error!r}).", "Record it again.") from None
+    return setup

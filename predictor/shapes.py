@@ -1,0 +1,80 @@
+"""A model's shape, and the counts that follow from it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    name: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int  # latent attention counts as one
+    head_dim: int  # of a query or a key
+    value_dim: int
+    mlp_width: int
+    mlp_matrices: int = 3  # gate, up and down; 2 without a gate
+    vocab_size: int
+    tied_embeddings: bool = False
+    max_len: int | None = None
+    window: int = 0  # tokens that a sliding-window layer attends to
+    window_layers: int = 0
+    expert_layers: int = 0
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_width: int = 0
+    shared_expert_width: int = 0
+    latent_dim: int = 0  # latent attention: the compressed KV
+    rope_dim: int = 0  # latent attention: the part of a key that is stored beside it
+    query_latent_dim: int = 0
+    precision: str | None = None  # the checkpoint's own
+    warnings: tuple[str, ...] = ()
+    hub_id: str | None = None
+    checkpoints: tuple[tuple[str, str], ...] = ()  # (precision, hub id)
+    gated: bool = False
+    config_json: str = field(default="{}", compare=False, repr=False)
+
+    def attention_params(self, tp: int = 1) -> int:
+        """Of all layers on all `tp` ranks. What cannot be split is copied, and counts once a copy."""
+        out = self.heads * self.value_dim * self.hidden
+        if not self.latent_dim:
+            keys_and_values = self.stored_kv_heads(tp) * (self.head_dim + self.value_dim)
+            return self.layers * (self.hidden * (self.heads * self.head_dim + keys_and_values) + out)
+        down = self.hidden * (self.query_latent_dim + self.latent_dim + self.rope_dim)
+        query = (self.query_latent_dim or self.hidden) * self.heads * self.head_dim
+        up = self.latent_dim * self.heads * (self.head_dim - self.rope_dim + self.value_dim)
+        return self.layers * (down * tp + query + up + out)
+
+    @property
+    def mlp_params(self) -> int:
+        """Feed-forward weights that every token uses: dense layers, shared experts and routers."""
+        widths = (self.layers - self.expert_layers) * self.mlp_width + self.expert_layers * self.shared_expert_width
+        return self.hidden * (self.mlp_matrices * widths + self.expert_layers * self.experts)
+
+    @property
+    def expert_params(self) -> int:
+        return self.expert_layers * self.experts * self.mlp_matrices * self.hidden * self.expert_width
+
+    @property
+    def head_params(self) -> int:
+        return self.vocab_size * self.hidden
+
+    @property
+    def params(self) -> int:
+        tables = self.head_params * (1 if self.tied_embeddings else 2)
+        return self.attention_params() + self.mlp_params + self.expert_params + tables
+
+    def stored_kv_heads(self, tp: int) -> int:
+        """Over all ranks: each holds at least one, so they are copied when TP exceeds them."""
+        return max(self.kv_heads, tp)
+
+    def kv_values_per_layer(self, tp: int) -> int:
+        """Numbers cached for one token in one layer, over all ranks."""
+        per_head = self.latent_dim + self.rope_dim if self.latent_dim else self.head_dim + self.value_dim
+        return self.stored_kv_heads(tp) * per_head
+
+    def attended(self, context: float) -> float:
+        """Tokens that a layer attends to at this context, as the mean over the layers."""
+        if not self.window_layers or context <= self.window:
+            return context
+        return context - (context - self.window) * self.window_layers / self.layers
