@@ -1,0 +1,19 @@
+"""The world that a monitor reads. None stands for the real thing; the mock and tests give their own."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hbmtop.collectors.processes import Processes
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    nvml: Any = None  # shaped like the pynvml module
+    processes: Processes | None = None
+    get: Callable[[str, str], bytes] | None = None  # (url, path) to a reply's body; raises HttpError
+    clock: Callable[[], float] = time.monotonic
+    wall: Callable[[], float] = time.time
+    inline: bool = False  # read on the caller's thread, as a virtual clock needs
+    simulated: bool = False
