@@ -1,0 +1,168 @@
+"""GET from one server: never through a proxy, never to another host, and within a limit of size and time."""
+
+import http.client
+import io
+import socket
+import ssl
+import time
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+from hbmtop import __version__
+from hbmtop.base import limits
+from hbmtop.base.errors import HbmtopError
+from hbmtop.collectors.endpoint import Endpoint
+
+_MOST_REDIRECTS = 3
+_CHECK_ADDRESS = "Check that the server is up, and that --url gives its address and port."
+_HINTS = {
+    401: "Set VLLM_API_KEY to the server's key, or put user:password@ in the URL for a proxy.",
+    403: "Check VLLM_API_KEY, and that any proxy in front lets this path through.",
+    404: "Check that --url is the vLLM server itself, and that any proxy in front lets this path through.",
+}
+
+
+class HttpError(HbmtopError):
+    def __init__(
+        self, message: str, hint: str = "", status: int | None = None, refused: bool = False, body: bytes = b""
+    ) -> None:
+        super().__init__(message, hint)
+        self.status = status  # None where no whole reply came
+        self.refused = refused  # nothing listens there, or the host cannot be found or trusted
+        self.body = body
+
+
+class _Deadline(io.RawIOBase):
+    """A socket's timeout starts again at each byte, so a reply that trickles would never end."""
+
+    def __init__(self, connection: socket.socket, deadline: float) -> None:
+        self._socket, self._deadline = connection, deadline
+        self._file = connection.makefile("rb", buffering=0)  # keeps the socket open while the reply is read
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        left_s = self._deadline - time.monotonic()
+        if left_s <= 0:
+            raise TimeoutError
+        self._socket.settimeout(left_s)
+        return self._file.readinto(buffer)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class Client:
+    """Keeps one connection open. Not for two threads at once."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        token: str | None = None,
+        timeout_s: float = 2.0,
+        most_bytes: int = limits.REPLY_BYTES,
+    ) -> None:
+        self._endpoint, self._timeout_s, self._most_bytes = endpoint, timeout_s, most_bytes
+        token = (token or "").strip()
+        self._bearer = f"Bearer {token}" if token and token.isascii() and token.isprintable() else None
+        self._connection: http.client.HTTPConnection | None = None
+        self._deadline = 0.0
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def get(self, path: str) -> bytes:
+        """The body of a 200 reply."""
+        self._deadline = time.monotonic() + self._timeout_s
+        name, target = path.partition("?")[0], self._endpoint.prefix + path
+        for _ in range(_MOST_REDIRECTS + 1):
+            status, location, body = self._try(target, name)
+            if status == 200:
+                return body
+            if status not in (301, 302, 303, 307, 308) or not location:
+                hint = _HINTS.get(status, "See the log of the server, or of the proxy in front of it.")
+                raise HttpError(f"{self._endpoint.url}{name} answers HTTP {status}.", hint, status, body=body)
+            target = self._same_origin(target, location, status)
+        raise HttpError(f"{self._endpoint.url}{name} redirects in a loop.", _HINTS[404], status)
+
+    def _same_origin(self, target: str, location: str, status: int) -> str:
+        here = self._endpoint
+        try:
+            parts = urlsplit(urljoin(here.url.removesuffix(here.prefix) + target, location))
+            there = Endpoint.parse(f"{parts.scheme}://{parts.netloc}")
+        except (ValueError, HbmtopError):
+            raise HttpError(f"{here.url} redirects to a bad address.", _HINTS[404], status) from None
+        if (there.scheme, there.host, there.port) != (here.scheme, here.host, here.port):
+            hint = "hbmtop follows no redirect to another address. If that is the server, give it as --url."
+            raise HttpError(f"{here.url} redirects to {there.url}.", hint, status)
+        return parts.path + (f"?{parts.query}" if parts.query else "")
+
+    def _try(self, target: str, name: str) -> tuple[int, str | None, bytes]:
+        reused = self._connection is not None and self._connection.sock is not None
+        try:
+            return self._exchange(target, name)
+        except HttpError:
+            self.close()
+            raise
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            self.close()
+            if reused and isinstance(error, ConnectionError | ssl.SSLEOFError):  # the server closed an idle connection
+                return self._try(target, name)
+            raise self._explain(error, name) from None
+
+    def _exchange(self, target: str, name: str) -> tuple[int, str | None, bytes]:
+        connection = self._connection = self._connection or self._connect()
+        headers = {"User-Agent": f"hbmtop/{__version__}"}
+        if authorization := self._endpoint.basic_auth or self._bearer:
+            headers["Authorization"] = authorization
+        connection.request("GET", target, headers=headers)
+        with connection.getresponse() as reply:
+            too_long = (reply.length or 0) > self._most_bytes
+            body = b"" if too_long else reply.read(self._most_bytes + 1)
+            if too_long or len(body) > self._most_bytes:
+                size = self._most_bytes // limits.MIB
+                raise HttpError(f"{self._endpoint.url}{name} is over the limit of {size} MiB.", _HINTS[404], 200)
+            if reply.length:
+                raise http.client.IncompleteRead(b"")
+            return reply.status, reply.getheader("Location"), body
+
+    def _connect(self) -> http.client.HTTPConnection:
+        host, port = self._endpoint.host, self._endpoint.port
+        connection: Any
+        if self._endpoint.scheme == "https":  # the default context reads SSL_CERT_FILE and SSL_CERT_DIR
+            connection = http.client.HTTPSConnection(
+                host, port, timeout=self._timeout_s, context=ssl.create_default_context()
+            )
+        else:
+            connection = http.client.HTTPConnection(host, port, timeout=self._timeout_s)
+        connection.response_class = self._response
+        return connection  # type: ignore[no-any-return]
+
+    def _response(self, connection: socket.socket, *arguments: Any, **keywords: Any) -> http.client.HTTPResponse:
+        bounded: Any = _Deadline(connection, self._deadline)
+        return http.client.HTTPResponse(bounded, *arguments, **keywords)
+
+    def _explain(self, error: Exception, name: str) -> HttpError:
+        url = self._endpoint.url
+        if isinstance(error, TimeoutError):
+            message = f"{url}{name} gave no whole reply within {self._timeout_s:g} s."
+            return HttpError(message, "The server may be overloaded or stopped, or a firewall may drop the request.")
+        if isinstance(error, ssl.SSLCertVerificationError):
+            message = f"The certificate of {url} is not trusted: {error.verify_message.rstrip('.')}."
+            return HttpError(message, "For a private CA, set SSL_CERT_FILE to its certificate.", refused=True)
+        if isinstance(error, ssl.SSLError):
+            return HttpError(f"{url} does not speak TLS ({error.reason}).", "Try http:// in --url.", refused=True)
+        if isinstance(error, socket.gaierror):
+            return HttpError(f"The host of {url} cannot be found.", "Check its name in --url.", refused=True)
+        if isinstance(error, http.client.IncompleteRead | ConnectionResetError | BrokenPipeError):
+            return HttpError(f"{url}{name} cut its reply short.", "See its log; if it uses TLS, write https://.")
+        if isinstance(error, OSError):
+            return HttpError(f"Cannot connect to {url}: {error.strerror or error}.", _CHECK_ADDRESS, refused=True)
+        return HttpError(f"{url} does not answer in HTTP.", _CHECK_ADDRESS, refused=True)

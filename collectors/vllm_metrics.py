@@ -1,0 +1,135 @@
+"""Read the figures of each engine from the text of vLLM's /metrics."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+# field: its metrics, newest name first. Some versions have both names, which must not be added.
+_METRICS = {
+    "running": ("num_requests_running",),
+    "waiting": ("num_requests_waiting",),
+    "kv_usage": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+    "generation_tokens": ("generation_tokens_total",),
+    "prompt_tokens": ("prompt_tokens_total",),
+    "cached_tokens": ("prompt_tokens_cached_total", "prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
+    "steps": ("iteration_tokens_total_count",),
+    "first_tokens": ("time_to_first_token_seconds_count",),
+    "ttft_sum_s": ("time_to_first_token_seconds_sum",),
+    "later_outputs": ("inter_token_latency_seconds_count", "time_per_output_token_seconds_count"),
+    "itl_sum_s": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
+    "finished_requests": ("request_generation_tokens_count",),
+    "finished_tokens": ("request_generation_tokens_sum",),
+    "preemptions": ("num_preemptions_total",),
+    "drafts": ("spec_decode_num_drafts_total",),
+    "draft_tokens": ("spec_decode_num_draft_tokens_total",),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
+}
+GAUGES = ("running", "waiting", "kv_usage")
+COUNTERS = tuple(name for name in _METRICS if name not in GAUGES)
+_CONFIG = "cache_config_info"
+_NAMES = "|".join([_CONFIG, *(name for names in _METRICS.values() for name in names)])
+# Parsing a whole scrape with prometheus-client takes 33 ms, so the wanted lines are picked first. Newer servers
+# write _ for the colon to some scrapers.
+_LINE = re.compile(rf"\n(vllm[:_](?:{_NAMES})(?:\{{[^\n]*\}})?)[ \t]+([^\s{{}}]+)[^\n]*(?=\n)".encode())
+_STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)")
+_LARGEST = 2.0**53
+_LONGEST_SERIES = 16_384
+_MOST_ENGINES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class EngineReading:
+    """None where the server has no such metric, or gives nonsense."""
+
+    engine: str
+    running: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None  # 0 to 1, without blocks that are cached but free
+    generation_tokens: float | None = None
+    prompt_tokens: float | None = None  # cached ones too; a whole prompt is counted at its first output token
+    cached_tokens: float | None = None
+    steps: float | None = None  # only those that gave output
+    first_tokens: float | None = None
+    ttft_sum_s: float | None = None
+    later_outputs: float | None = None  # one a request and step, however many tokens it gave
+    itl_sum_s: float | None = None
+    finished_requests: float | None = None
+    finished_tokens: float | None = None
+    preemptions: float | None = None
+    drafts: float | None = None
+    draft_tokens: float | None = None
+    accepted_tokens: float | None = None
+    kv_capacity_tokens: int | None = None
+    block_size: int | None = None
+    cache_dtype: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics:
+    engines: tuple[EngineReading, ...]
+    model_names: tuple[str, ...]
+    started: bytes | None  # changes at a restart; absent with several API servers
+
+
+@lru_cache(maxsize=8192)
+def _series(text: bytes) -> tuple[str, Mapping[str, str]] | None:
+    """A series' name and labels. They never change, so each is parsed once."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    try:
+        sample = next(iter(text_string_to_metric_families(text.decode(errors="replace") + " 0\n"))).samples[0]
+    except (ValueError, IndexError, StopIteration):
+        return None
+    return sample.name[len("vllm:") :], sample.labels
+
+
+def _number(text: str | bytes | None) -> float:
+    try:
+        value = float(text or "nan")
+    except ValueError:
+        return math.nan
+    return value if 0 <= value <= _LARGEST else math.nan
+
+
+def parse_metrics(body: bytes) -> Metrics:
+    """Series of one engine are added up, as with LoRA adapters. A last line with no end is left out."""
+    sums: dict[str, dict[str, float]] = {}
+    configs: dict[str | None, Mapping[str, str]] = {}
+    models: dict[str, None] = {}
+    for text, cell in dict(_LINE.findall(body if body.startswith(b"#") else b"\n" + body)).items():
+        series = _series(text) if len(text) <= _LONGEST_SERIES else None
+        if series is None:
+            continue
+        name, labels = series
+        if name == _CONFIG:
+            configs[labels.get("engine")] = labels
+            continue
+        models[labels.get("model_name", "")] = None
+        values, value = sums.setdefault(labels.get("engine", "0"), {}), _number(cell)
+        if name in values:
+            value = max(value, values[name]) if name in _METRICS["kv_usage"] else value + values[name]
+        values[name] = value
+    names = sorted(sums, key=lambda engine: (len(engine), engine))[:_MOST_ENGINES]
+    engines = tuple(_engine(name, sums[name], configs.get(name) or configs.get(None), len(sums)) for name in names)
+    started = _STARTED.search(body)
+    return Metrics(engines, tuple(name for name in models if name), started[1] if started else None)
+
+
+def _engine(name: str, sums: Mapping[str, float], config: Mapping[str, str] | None, engines: int) -> EngineReading:
+    values: dict[str, Any] = {}
+    for field, metrics in _METRICS.items():
+        for metric in metrics:
+            if metric in sums:
+                values[field] = sums[metric] if sums[metric] <= (1.0 if field == "kv_usage" else _LARGEST) else None
+                break
+    if config:
+        block_size, tokens = _number(config.get("block_size")), _number(config.get("kv_cache_size_tokens"))
+        if not tokens >= 1:  # each engine's num_gpu_blocks is the sum over all engines
+            tokens = _number(config.get("num_gpu_blocks")) * block_size / engines
+        values["kv_capacity_tokens"] = int(tokens) if 1 <= tokens <= 1e15 else None
+        values["block_size"] = int(block_size) if block_size >= 1 else None
+        values["cache_dtype"] = config.get("cache_dtype")
+    return EngineReading(name, **values)
