@@ -48,3 +48,6 @@ class Point:
     joules_per_token: float | None = column("GPU energy for each output token")
     energy_source: str | None = column("Where energy came from: the energy `counter`, or `power` readings")
     energy_delay_j_s: float | None = column("Energy-delay product: joules a token times seconds a token")
+    replica: int | None = column("Which of several `--url` servers, from 1; null for a single server")
+    cycles: int | None = column("Whole cycles measured; a cycle is as many finished requests as the batch")
+    running_peak: int | None = column("Most requests that the server ran at once")
