@@ -1,0 +1,25 @@
+"""`hbmtop restore-clocks`."""
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.workloads.clocks import restore
+from hbmtop.workloads.leftovers import CLOCKS
+from hbmtop.workloads.state import notes
+
+
+def command() -> None:
+    """Put back the clocks and power limits that a killed `run` left changed. Needs root."""
+    found, failure = list(notes(CLOCKS)), None
+    for note in found:
+        try:
+            if isinstance(note, HbmtopError):
+                raise note
+            if note.abandoned:
+                restore(note, None, print)
+            else:
+                print(f"hbmtop run (pid {note.values['owner_pid']}) is still running, and will restore its own GPUs.")
+        except HbmtopError as error:
+            failure = failure or error
+    if failure:
+        raise failure
+    if not found:
+        print("Nothing to restore: no run has left a setting changed since this host started.")
