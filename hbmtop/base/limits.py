@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 REPLY_BYTES = 16 * MIB  # a real /metrics is 100 kB an engine
+PROMETHEUS_REPLY_BYTES = 256 * MIB  # the largest query of 1,000 boxes gives 2 MB
 JSON_FILE_BYTES = 16 * MIB
 JSON_NESTING = 64
 CSV_LINE_CHARS = 1 * MIB
