@@ -18,23 +18,32 @@ _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """The text of a UTF-8, -16 or -32 file, gzipped or not; `-` is standard input."""
-    try:
-        with ExitStack() as stack:
+def open_bytes(path: Path) -> Iterator[Any]:
+    """The bytes of a file, unpacked if it is gzipped; `-` is standard input."""
+    with ExitStack() as stack:
+        try:
             raw: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                raw = stack.enter_context(gzip.open(raw))
-            head = raw.peek(4)[:4]
-            if head in _SPREADSHEET_MAGIC:
-                raise HbmtopError(f"{path} is a workbook or a zip file.", "Save it as CSV UTF-8, or unzip it.")
+            packed = raw.peek(2).startswith(b"\x1f\x8b")
+        except OSError as error:
+            raise HbmtopError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        try:
+            yield stack.enter_context(gzip.open(raw)) if packed else raw
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise HbmtopError(f"{path} is a gzip file that is cut or damaged.", "Copy it again.") from None
+
+
+@contextmanager
+def open_text(path: Path, name: str | None = None) -> Iterator[IO[str]]:
+    """The text of a UTF-8, -16 or -32 file, gzipped or not. `name` is what messages call a working copy."""
+    name = name or str(path)
+    with open_bytes(path) as raw:
+        head = raw.peek(4)[:4]
+        if head in _SPREADSHEET_MAGIC:
+            raise HbmtopError(f"{name} is a workbook or a zip file.", "Save it as CSV UTF-8, or unzip it.")
+        try:
             yield io.TextIOWrapper(raw, json.detect_encoding(head), newline="")
-    except UnicodeError as error:
-        raise HbmtopError(f"{path} is not UTF-8 text ({error}).", "Save it again as UTF-8.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise HbmtopError(f"{path} is a gzip file that is cut or damaged.", "Copy it again.") from None
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-        raise HbmtopError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        except UnicodeError as error:
+            raise HbmtopError(f"{name} is not UTF-8 text ({error}).", "Save it again as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

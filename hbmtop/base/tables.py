@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,18 +67,26 @@ def parse_number(cell: str, decimal_mark: str | None) -> float:
 
 
 @contextmanager
-def open_table(path: Path, known: Collection[str]) -> Iterator[Table]:
-    """The table whose header is the line that names most of the `known` columns."""
-    with open_text(path) as file:
+def open_table(
+    path: Path, known: Collection[str], *, numeric: Collection[str] = (), name: str | None = None
+) -> Iterator[Table]:
+    """The table whose header is the line that names most of the `known` columns.
+
+    Columns that hold only numbers, if given in `numeric`, show the decimal mark more surely than all cells do.
+    `name` is what messages call a working copy.
+    """
+    with open_text(path, name) as file:
+        path = Path(name) if name else path
         lines = _Lines(file, path)
         head = list(islice(lines, _LINES_SAMPLED))
         skipped, delimiter, header = _find_header(head, known, path)
         columns = [column_name(heading) for heading in header]
-        if twice := sorted({name for name in columns if name in known and columns.count(name) > 1}):
+        if twice := sorted({each for each, times in Counter(columns).items() if times > 1 and each in known}):
             raise HbmtopError(f"{path}, line {skipped + 1}: the column {twice[0]} is there twice.", "Remove one.")
         body = head[skipped + 1 :]
         rows = _rows(chain(body, lines), delimiter, header, skipped + 1, path)
-        yield Table(path, header, columns, _decimal_mark(body, delimiter), rows)
+        places = {place for place, column in enumerate(columns) if column in numeric}
+        yield Table(path, header, columns, _decimal_mark(body, delimiter, places), rows)
 
 
 class _Lines:
@@ -121,14 +130,15 @@ def _find_header(head: list[str], known: Collection[str], path: Path) -> tuple[i
     return found
 
 
-def _decimal_mark(lines: list[str], delimiter: str) -> str | None:
-    cells = (cell.strip() for line in lines for cell in _split(line, delimiter))
+def _decimal_mark(lines: list[str], delimiter: str, numeric: set[int]) -> str | None:
+    rows = (enumerate(_split(line, delimiter)) for line in lines)
+    cells = (cell.strip() for row in rows for place, cell in row if cell and (place in numeric or not numeric))
     fractions = [cell for cell in cells if _PLAIN.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell)]
     points, commas = (sum(mark in cell for cell in fractions) for mark in ".,")
     if commas > points:
         return ","
     # Version numbers keep their point in any locale, so points alone settle it only for comma-separated files.
-    return "." if delimiter == "," or points > 2 * len(lines) else None
+    return "." if delimiter == "," or points > (0 if numeric else 2 * len(lines)) else None
 
 
 def _rows(lines: Iterable[str], delimiter: str, header: list[str], above: int, path: Path) -> Iterator[Row]:
