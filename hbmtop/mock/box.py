@@ -1,0 +1,161 @@
+"""The mock box: a simulated world behind the same seams as a real one, on the real clock or on a virtual one."""
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING
+
+from hbmtop.collectors.http import HttpError
+from hbmtop.collectors.processes import LocalServer, Usage
+from hbmtop.mock.nvml import MockNvml
+from hbmtop.mock.scenarios import Scenario, find_scenario
+from hbmtop.mock.server import MockServer, Truth
+from hbmtop.mock.world import World
+from hbmtop.monitor.sources import Sources
+from hbmtop.predictor.setup import Setup
+
+if TYPE_CHECKING:
+    from hbmtop.mock.http import Sockets
+
+_WARM_UP_S = 12.0  # simulated before time 0, so that the first screen shows servers at work
+_FIRST_VIRTUAL_PORT = 8000
+_FRESH_S = 0.1  # GPU readings may be this far behind
+
+
+class MockBox:
+    """With `virtual`, there is no socket or thread, and time passes only in `advance`."""
+
+    def __init__(
+        self,
+        scenario: str | Scenario | None = "healthy",
+        *,
+        seed: int = 0,
+        virtual: bool = False,
+        truth: Truth | None = None,
+    ) -> None:
+        self.scenario = find_scenario(scenario) if isinstance(scenario, str) else scenario
+        self._lock = threading.RLock()
+        self._sockets = None if virtual else self._open_sockets()
+        new_port = self._sockets.new_port if self._sockets else count(_FIRST_VIRTUAL_PORT).__next__
+        self._world = World(seed, truth or Truth(), -_WARM_UP_S, new_port)
+        if self.scenario:
+            self.scenario.stage(self._world, self._add_server)
+        self._world.run_until(0.0)
+        for gpu in self._world.gpus:
+            gpu.heat(1.0)
+        self._skipped_s, self._real_from_s = 0.0, None if virtual else time.monotonic()
+        self._wall_at_zero_s = time.time()
+        self.nvml = MockNvml(self.now, self._catch_up)
+        self.sources = (
+            Sources(self.nvml, self, self._get, self.clock, self._wall, inline=True, simulated=True)
+            if virtual
+            else Sources(self.nvml, self, simulated=True)
+        )
+        if self._sockets:
+            self._sockets.start()
+
+    def _open_sockets(self) -> "Sockets":
+        from hbmtop.mock.http import Sockets  # asyncio takes 30 ms to import
+
+        return Sockets(self.now)
+
+    def __enter__(self) -> "MockBox":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        sockets, self._sockets = self._sockets, None
+        if sockets:
+            sockets.close()
+
+    def clock(self) -> float:
+        """Simulated seconds since the box was made."""
+        return self._skipped_s + (0.0 if self._real_from_s is None else time.monotonic() - self._real_from_s)
+
+    def _wall(self) -> float:
+        return self._wall_at_zero_s + self.clock()
+
+    def advance(self, seconds: float) -> None:
+        if not self.sources.inline:
+            raise ValueError("Only a virtual box can be advanced.")
+        self._skipped_s += seconds
+        self._catch_up()
+
+    def fast_forward(self, tick: Callable[[], object]) -> None:
+        """Play a virtual box to where its scenario shows, with a `tick` each second. Then it follows the real clock."""
+        seconds = self.scenario.shown_at_s if self.scenario else 0
+        self._wall_at_zero_s -= seconds
+        for _ in range(seconds):
+            tick()
+            self.advance(1.0)
+        self._real_from_s = time.monotonic()
+
+    @contextmanager
+    def now(self) -> Iterator[World]:
+        """The world, brought up to the clock and held there."""
+        with self._lock:
+            if (now_s := self.clock()) > self._world.now_s:
+                self._world.run_until(now_s)
+            yield self._world
+
+    def _catch_up(self) -> None:
+        behind_s = self.clock() - self._world.now_s
+        if behind_s > (0.0 if self._real_from_s is None else _FRESH_S):
+            with self._lock:
+                self._world.run_until(self.clock())
+
+    def serve(self, setup: Setup, gpus: Sequence[int]) -> str:
+        """Start a server with no traffic of its own. It answers at once, at the URL returned."""
+        with self.now() as world:
+            server = self._add_server(setup, gpus, None)
+            server.launch(world.new_pid())
+            server.listen(world.now_s)
+            return server.url
+
+    def stop(self, url: str) -> None:
+        with self.now() as world:
+            for server in [one for one in world.servers if one.url == url]:
+                server.exit()
+                world.servers.remove(server)
+
+    def _add_server(self, setup: Setup, gpus: Sequence[int], claims: Setup | None) -> MockServer:
+        server = self._world.add_server(setup, gpus, claims)
+        if self._sockets:
+            server.on_listening = partial(self._set_listening, server)
+        return server
+
+    def _set_listening(self, server: MockServer, listening: bool) -> None:
+        if self._sockets:  # a reader may still move the world on after `close`
+            self._sockets.set_listening(server, listening)
+
+    def _get(self, url: str, path: str) -> bytes:
+        with self.now() as world:
+            server = next((one for one in world.servers if one.url == url and one.engine), None)
+            reply = server.reply(path) if server else None
+        if server is None:
+            message = f"Cannot connect to {url}: {os.strerror(errno.ECONNREFUSED)}."
+            raise HttpError(message, "Check that the server is up.", refused=True)
+        if reply is None:
+            raise HttpError(f"{url}{path} answers HTTP 404.", status=404)
+        return reply
+
+    # The box is its own list of processes.
+
+    def scan(self) -> list[LocalServer]:
+        with self.now() as world:
+            return world.local_servers()
+
+    def usage(self, server: LocalServer) -> Usage:
+        with self.now() as world:
+            return world.usage(server.pid)
+
+    def name(self, pid: int) -> str | None:
+        with self._lock:
+            return self._world.process_name(pid)

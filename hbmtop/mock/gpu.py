@@ -1,0 +1,118 @@
+"""One simulated H100 SXM. Power, heat and clocks follow the load plausibly; none of it is fitted to a real GPU."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+from uuid import UUID
+
+from hbmtop.base.limits import MIB
+
+NAME = "NVIDIA H100 80GB HBM3"
+SM_CLOCKS_MHZ = range(345, 1981, 15)
+MEMORY_CLOCKS_MHZ = (2619, 1593)
+LEAST_LIMIT_W, DEFAULT_LIMIT_W = 200.0, 700.0
+MEMORY_BYTES, RESERVED_BYTES = 81559 * MIB, 480 * MIB
+NVLINKS, PCIE_LANES = 18, 16
+IDLE, POWER_CAP, SW_THERMAL, HW_SLOWDOWN, HW_THERMAL, POWER_BRAKE = 0x1, 0x4, 0x20, 0x8, 0x40, 0x80
+
+_BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
+_TOP_MHZ = SM_CLOCKS_MHZ[-1]
+_IDLE_W, _CONTEXT_W, _HBM_W, _KERNEL_W, _TENSOR_W = 72.0, 45.0, 170.0, 110.0, 1150.0
+_LEAST_VOLTAGE, _LEAST_VOLTAGE_MHZ = 0.72, 1100  # below this clock the voltage falls no further
+_INLET_C, _CORE_C_PER_W, _HBM_C_AT_PEAK, _HEATING_S = 26.0, 0.062, 14.0, 12.0
+
+
+class Activity(NamedTuple):
+    """Shares of the time or of the peak, and rates."""
+
+    kernel: float = 0.0
+    dram: float = 0.0
+    tensor: float = 0.0
+    nvlink_bytes_per_s: float = 0.0
+    pcie_rx_bytes_per_s: float = 0.0
+    pcie_tx_bytes_per_s: float = 0.0
+
+
+@dataclass(slots=True)
+class Faults:
+    lost: bool = False
+    held_mhz: int | None = None  # the clock to which `held_by` holds it
+    held_by: int = 0
+    core_c: float | None = None
+    hbm_c: float | None = None
+    power_share: float = 1.0  # of what a healthy GPU would draw
+    nvlinks_down: int = 0
+    pcie_width: int = PCIE_LANES
+    ecc_uncorrected: int = 0
+    remap_pending: bool = False
+    xids: list[int] = field(default_factory=list)  # not yet read
+
+
+class MockGpu:
+    def __init__(self, index: int, random: Random) -> None:
+        self.index = index
+        self.uuid = f"GPU-{UUID(int=Random(index).getrandbits(128))}"
+        self.bus_id = f"00000000:{_BUSES[index % len(_BUSES)]:02X}:00.0"
+        self.faults = Faults()
+        self.processes: dict[int, int] = {}  # pid: bytes
+        self.locked_mhz = _TOP_MHZ
+        self.memory_clock_mhz = MEMORY_CLOCKS_MHZ[0]
+        self.limit_w = DEFAULT_LIMIT_W
+        self.activity = Activity()
+        self.totals = Activity()  # each summed over time
+        self.seconds = 0.0
+        self.power_w = _IDLE_W
+        self.energy_j = 0.0
+        self.core_c = self.hbm_c = _INLET_C + 5
+        self._random = random
+        self._silicon = random.uniform(0.97, 1.03)
+        self._airflow_c = random.uniform(-2, 3)
+        self._capped_mhz = _TOP_MHZ
+
+    @property
+    def working_mhz(self) -> int:
+        """The SM clock at which it computes."""
+        return min(self.locked_mhz, self._capped_mhz, self.faults.held_mhz or _TOP_MHZ)
+
+    @property
+    def sm_clock_mhz(self) -> int:
+        return self.working_mhz if self.processes or self.locked_mhz < _TOP_MHZ else SM_CLOCKS_MHZ[0]
+
+    @property
+    def reasons(self) -> int:
+        capped = self._capped_mhz < min(self.locked_mhz, self.faults.held_mhz or _TOP_MHZ)
+        return (0 if self.processes else IDLE) | (POWER_CAP if capped else 0) | self.faults.held_by
+
+    def run(self, activity: Activity, seconds: float) -> None:
+        self.activity = activity
+        self.totals = Activity._make([sum_ + now * seconds for sum_, now in zip(self.totals, activity, strict=True)])
+        self.seconds += seconds
+        demand_w = self._demand_w(self.working_mhz)
+        self.power_w = min(self.limit_w, demand_w * (0.99 + 0.02 * self._random.random()))
+        self.energy_j += self.power_w * seconds
+        if demand_w > self.limit_w or self._capped_mhz < _TOP_MHZ:
+            self._govern()
+        self.heat(1 - math.exp(-seconds / _HEATING_S))
+
+    def heat(self, share: float) -> None:
+        """Move the temperatures this share of the way to where they would settle."""
+        core_c = _INLET_C + self._airflow_c + _CORE_C_PER_W * self.power_w
+        hbm_c = core_c + 3 + _HBM_C_AT_PEAK * self.activity.dram
+        self.core_c = self.faults.core_c or self.core_c + share * (core_c - self.core_c)
+        self.hbm_c = self.faults.hbm_c or self.hbm_c + share * (hbm_c - self.hbm_c)
+
+    def _demand_w(self, mhz: int) -> float:
+        """The draw at this clock. Work is taken to slow with the root of the clock, which keeps the governor calm."""
+        kernel, dram, tensor = self.activity[:3]
+        pace = math.sqrt(mhz / self.working_mhz)
+        rise = max(0, mhz - _LEAST_VOLTAGE_MHZ) / (_TOP_MHZ - _LEAST_VOLTAGE_MHZ)
+        voltage = _LEAST_VOLTAGE + (1 - _LEAST_VOLTAGE) * rise
+        core_w = voltage**2 * (_KERNEL_W * kernel * mhz / _TOP_MHZ + _TENSOR_W * tensor * pace)
+        static_w = _IDLE_W + (_CONTEXT_W if self.processes else 0)
+        return (static_w + _HBM_W * dram * pace + core_w) * self._silicon * self.faults.power_share
+
+    def _govern(self) -> None:
+        fitting = bisect_right(SM_CLOCKS_MHZ, self.limit_w, key=self._demand_w)
+        self._capped_mhz = SM_CLOCKS_MHZ[max(0, fitting - 1)]

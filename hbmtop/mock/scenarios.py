@@ -1,0 +1,238 @@
+"""The table of scenarios: what happens in each, and what hbmtop must say of it."""
+
+from hbmtop.base.errors import UsageError
+from hbmtop.mock.gpu import HW_SLOWDOWN, HW_THERMAL, POWER_BRAKE, SW_THERMAL
+from hbmtop.mock.script import (
+    FAULTY_GPU,
+    Scenario,
+    exit_server,
+    gpu_fault,
+    gpu_setting,
+    launch_server,
+    listen,
+    server_fault,
+    stranger,
+    then,
+    traffic,
+    vary,
+    xid,
+)
+from hbmtop.mock.traffic import Traffic
+from hbmtop.predictor.names import nearest
+
+__all__ = ["PATTERNS", "SCENARIOS", "Scenario", "find_scenario"]
+
+_LONG = "llama-3.3-70b"  # Llama 2 stops at 4,096 tokens
+_STEADY = Traffic(clients=64)
+
+# Healthy traffic on which simple estimates of speed go wrong.
+PATTERNS = {
+    "idle": Traffic(),
+    "1 client": Traffic(clients=1),
+    "64 clients": _STEADY,
+    "64 clients in step": Traffic(clients=64, spread=0),
+    "256 clients": Traffic(clients=256),
+    "0.1 a second": Traffic(arrivals_per_s=0.1),
+    "bursts of up to 60": Traffic(arrivals_per_s=0.05, burst=60),
+    "4 a second, 2% with 30k prompts": Traffic(arrivals_per_s=4, output_len=256, long_share=0.02, long_len=30_000),
+    "1 client, 8000 in, 16 out": Traffic(clients=1, input_len=8000, output_len=16, spread=0),
+    "0.7 a second, 8000 in, 16 out": Traffic(arrivals_per_s=0.7, input_len=8000, output_len=16, spread=0),
+    "32 clients, one token out": Traffic(clients=32, output_len=1, spread=0),
+    "64 clients, a shared 4k prefix": Traffic(clients=64, prefix_len=4096, input_len=128, output_len=256),
+}
+
+SCENARIOS = {
+    "healthy": Scenario("Two servers under steady load", shown_at_s=12),
+    "idle": Scenario("Two servers with no requests", status="idle", traffic=(Traffic(), Traffic()), shown_at_s=12),
+    "bursty": Scenario(
+        "Light traffic that comes in bursts",
+        traffic=(Traffic(arrivals_per_s=0.3), Traffic(clients=1, arrivals_per_s=0.15, burst=20, output_len=200)),
+    ),
+    "varied": Scenario(
+        "Healthy traffic that changes its kind every few minutes",
+        script=[(40, vary(list(PATTERNS.values()), 60, 400))],
+        model=_LONG,
+    ),
+    "startup": Scenario(
+        "A server loads its weights for 20 s, then takes traffic",
+        "server_starting",
+        "starting",
+        script=[(20, listen)],
+        listening=False,
+        shown_at_s=12,
+    ),
+    "prefill-power-cap": Scenario(
+        "Waves of long prompts take the GPUs to their default power cap",
+        traffic=(_STEADY, Traffic(clients=8, arrivals_per_s=0.12, burst=24, input_len=3000, output_len=64, spread=0.2)),
+    ),
+    "long-prompts": Scenario(
+        "Prompts grow from 0.5k to 9k tokens",
+        "long_prompts",
+        script=then(traffic(Traffic(clients=32, input_len=9000, spread=0.2))),
+        traffic=(_STEADY, Traffic(clients=32)),
+        model=_LONG,
+        shown_at_s=50,
+    ),
+    "long-prefill": Scenario(
+        "One prompt of 130k tokens at a time, so no token comes for many seconds",
+        traffic=(_STEADY, Traffic(clients=1, input_len=130_000, output_len=200, spread=0)),
+        model=_LONG,
+    ),
+    "prefix-cache": Scenario(
+        "Every prompt starts with the same 2,560 tokens",
+        "prefix_cache",
+        traffic=(_STEADY, Traffic(clients=64, prefix_len=2560, input_len=128, output_len=256)),
+    ),
+    "speculative": Scenario(
+        "Speculative decoding with 3 drafted tokens, 70% accepted",
+        "speculation",
+        traffic=(_STEADY, Traffic(clients=8)),
+        settings={"draft_len": 3, "acceptance": 0.7},
+    ),
+    "queue": Scenario(
+        "More clients than --max-num-seqs lets run",
+        "queue",
+        "busy",
+        script=then(traffic(Traffic(clients=160))),
+        settings={"max_num_seqs": 64},
+    ),
+    "half-speed": Scenario(
+        "Half speed, with nothing else to see", "slow", "slow", script=then(server_fault(speed=0.5))
+    ),
+    "stalled": Scenario(
+        "The engine hangs, with one GPU idle and three spinning; /health stays 200",
+        "stalled",
+        "stalled",
+        FAULTY_GPU,
+        then(server_fault(hung=True, idle_gpu=FAULTY_GPU)),
+    ),
+    "hot-gpu": Scenario(
+        "One GPU of a group is in thermal slowdown at 690 MHz",
+        "thermal",
+        "slow",
+        FAULTY_GPU,
+        then(gpu_fault(held_mhz=690, held_by=SW_THERMAL | HW_THERMAL | HW_SLOWDOWN, core_c=89)),
+    ),
+    "power-brake": Scenario(
+        "The chassis pulls one GPU's power brake",
+        "hw_slowdown",
+        "slow",
+        FAULTY_GPU,
+        then(gpu_fault(held_mhz=495, held_by=POWER_BRAKE | HW_SLOWDOWN)),
+    ),
+    "capped-gpu": Scenario(
+        "One GPU's power limit drops to 250 W", "power_capped", "slow", FAULTY_GPU, then(gpu_setting(limit_w=250.0))
+    ),
+    "locked-clock": Scenario(
+        "One GPU's SM clock is locked at 600 MHz", "sm_clock_low", "slow", FAULTY_GPU, then(gpu_setting(locked_mhz=600))
+    ),
+    "weak-gpu": Scenario(
+        "One GPU slows its group; its clocks and flags are normal, and only its power differs",
+        "low_power",
+        "slow",
+        FAULTY_GPU,
+        then(gpu_fault(power_share=0.65), server_fault(speed=0.55)),
+    ),
+    "slow-hbm": Scenario(
+        "A server's HBM runs at 1,593 MHz of 2,619",
+        "memory_clock_low",
+        gpu=FAULTY_GPU,
+        script=then(gpu_setting(range(4, 8), memory_clock_mhz=1593)),
+    ),
+    "hot-hbm": Scenario("One GPU's HBM is at 94 C", "hbm_hot", gpu=FAULTY_GPU, script=then(gpu_fault(hbm_c=94))),
+    "kv-full": Scenario(
+        "Many long requests fill the KV pool, and then are preempted",
+        "kv_full",
+        "kv_full",
+        script=then(traffic(Traffic(clients=240, input_len=1400, output_len=2400, spread=0.07))),
+        shown_at_s=100,
+    ),
+    "cpu-bound": Scenario(
+        "The engine fills one CPU core, and the GPUs wait",
+        "cpu_bound",
+        "slow",
+        script=then(server_fault(host_share=0.5)),
+    ),
+    "cpu-quota": Scenario(
+        "The container runs out of CPU quota",
+        "cpu_throttled",
+        "slow",
+        script=then(server_fault(host_share=0.5, throttled=True)),
+    ),
+    "eager": Scenario(
+        "The server was started with --enforce-eager",
+        "eager_mode",
+        traffic=(_STEADY, Traffic(clients=8)),
+        settings={"eager": True},
+    ),
+    "offload": Scenario(
+        "The server was started with --cpu-offload-gb 8",
+        "offload",
+        traffic=(_STEADY, Traffic(clients=16)),
+        settings={"cpu_offload_gb": 8},
+    ),
+    "nvlink-down": Scenario(
+        "Two of one GPU's 18 NVLinks go down", "nvlink_down", gpu=FAULTY_GPU, script=then(gpu_fault(nvlinks_down=2))
+    ),
+    "nvlink-unused": Scenario(
+        "All-reduce goes over PCIe, as with NCCL_P2P_DISABLE=1",
+        "nvlink_unused",
+        "slow",
+        script=then(server_fault(over_pcie=True, speed=0.55)),
+    ),
+    "narrow-pcie": Scenario(
+        "One GPU's PCIe link falls to 4 lanes", "pcie_narrow", gpu=FAULTY_GPU, script=then(gpu_fault(pcie_width=4))
+    ),
+    "ecc": Scenario(
+        "One GPU has two uncorrected ECC errors, and a row to remap",
+        "ecc_uncorrected",
+        gpu=FAULTY_GPU,
+        script=then(gpu_fault(ecc_uncorrected=2, remap_pending=True)),
+    ),
+    "xid": Scenario("One GPU reports Xid 31, and goes on", "xid", gpu=FAULTY_GPU, script=then(xid(31))),
+    "lost-gpu": Scenario(
+        "One GPU falls off the bus, and its server hangs",
+        "gpu_lost",
+        "stalled",
+        FAULTY_GPU,
+        then(xid(79), gpu_fault(lost=True), server_fault(hung=True)),
+    ),
+    "foreign-process": Scenario(
+        "Another process starts to compute on one of a server's GPUs",
+        "foreign_process",
+        "slow",
+        FAULTY_GPU,
+        then(stranger, server_fault(speed=0.55)),
+    ),
+    "slow-twin": Scenario(
+        "Two replicas under like load, one 15% slower",
+        "slower_than_twin",
+        "slow",
+        script=then(server_fault(speed=0.85)),
+        shown_at_s=70,
+    ),
+    "down": Scenario("The server exits", "server_down", "down", script=then(exit_server), shown_at_s=15),
+    "restart": Scenario(
+        "The server exits, is launched again after 15 s, and is back 10 s later",
+        "server_down",
+        "down",
+        script=[*then(exit_server), (20, launch_server), (30, listen)],
+        shown_at_s=15,
+    ),
+    "wrong-setup": Scenario(
+        "A server that calls itself Llama 2 70B runs the 7B model",
+        "above_roof",
+        traffic=(_STEADY, Traffic(clients=8)),
+        true_model="llama-2-7b",
+    ),
+}
+
+
+def find_scenario(name: str) -> Scenario:
+    scenario = SCENARIOS.get(name.strip().lower().replace("_", "-"))
+    if scenario is None:
+        raise UsageError(
+            f"There is no scenario {name[:60]!r}; the nearest are {nearest(name, SCENARIOS)}.",
+            f"--scenario takes {', '.join(SCENARIOS)}.",
+        )
+    return scenario

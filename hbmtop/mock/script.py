@@ -1,0 +1,117 @@
+"""What a scenario is, and the actions that its script is made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hbmtop.base.units import GIB
+from hbmtop.mock.server import MockServer
+from hbmtop.mock.traffic import Traffic
+from hbmtop.mock.world import World
+from hbmtop.monitor.resolve import resolve_model
+from hbmtop.predictor.accelerators import ACCELERATORS
+from hbmtop.predictor.setup import Setup
+
+FAULT_AT_S = 5
+FAULTY_SERVER, FAULTY_GPU = 1, 5
+_VERSION = "0.32.0"  # the release whose counters were observed
+
+Action = Callable[[World], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    """Two TP4 servers. The first is the control, and things happen to the second."""
+
+    about: str
+    code: str | None = None  # the finding that must come of it
+    status: str = "ok"  # the second server's, by `shown_at_s`
+    gpu: int | None = None  # the GPU that the finding must name
+    script: Sequence[tuple[float, Action]] = ()
+    shown_at_s: int = 30  # by when the finding stands
+    traffic: tuple[Traffic, Traffic] = (Traffic(clients=64), Traffic(clients=56))
+    model: str = "llama-2-70b"
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the second server's Setup
+    true_model: str | None = None  # what the second server runs, whatever it says
+    listening: bool = True  # whether the second server has started by time 0
+
+    def stage(self, world: World, add: Callable[[Setup, Sequence[int], Setup | None], MockServer]) -> None:
+        first = _tp4(self.model)
+        claims = replace(first, **self.settings)
+        second = replace(_tp4(self.true_model), **self.settings) if self.true_model else claims
+        servers = add(first, range(4), None), add(second, range(4, 8), claims)
+        for server, traffic, listening in zip(servers, self.traffic, (True, self.listening), strict=True):
+            server.set_traffic(traffic, world.now_s)
+            server.launch(world.new_pid())
+            if listening:
+                server.listen(world.now_s)
+        for at_s, action in self.script:
+            world.at(at_s, action)
+
+
+def _tp4(name: str) -> Setup:
+    model = resolve_model(name, download=False, env={})
+    return Setup(model, ACCELERATORS["h100-sxm"], model.precision or "bf16", tp=4, engine_version=_VERSION)
+
+
+def then(*actions: Action) -> list[tuple[float, Action]]:
+    """A script in which all of these happen a few seconds in."""
+    return [(FAULT_AT_S, action) for action in actions]
+
+
+def _assign(owner: object, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(owner, name, value)
+
+
+def server_fault(**faults: Any) -> Action:
+    return lambda world: _assign(world.servers[FAULTY_SERVER].faults, faults)
+
+
+def gpu_fault(**faults: Any) -> Action:
+    return lambda world: _assign(world.gpus[FAULTY_GPU].faults, faults)
+
+
+def gpu_setting(gpus: Sequence[int] = (FAULTY_GPU,), **settings: Any) -> Action:
+    def change(world: World) -> None:
+        for index in gpus:
+            _assign(world.gpus[index], settings)
+
+    return change
+
+
+def xid(number: int) -> Action:
+    return lambda world: world.gpus[FAULTY_GPU].faults.xids.append(number)
+
+
+def traffic(new: Traffic) -> Action:
+    return lambda world: world.servers[FAULTY_SERVER].set_traffic(new, world.now_s)
+
+
+def stranger(world: World) -> None:
+    pid = world.new_pid()
+    world.strangers[pid], world.gpus[FAULTY_GPU].processes[pid] = "python3", 3 * GIB
+
+
+def exit_server(world: World) -> None:
+    world.servers[FAULTY_SERVER].exit()
+
+
+def launch_server(world: World) -> None:
+    world.servers[FAULTY_SERVER].launch(world.new_pid())
+
+
+def listen(world: World) -> None:
+    world.servers[FAULTY_SERVER].listen(world.now_s)
+
+
+def vary(patterns: Sequence[Traffic], shortest_s: float, longest_s: float) -> Action:
+    """Each server goes from one pattern to another for ever. Half of the time both get the same one."""
+
+    def change(world: World) -> None:
+        shared = world.random.choice(patterns) if world.random.random() < 0.5 else None
+        for server in world.servers:
+            server.set_traffic(shared or world.random.choice(patterns), world.now_s)
+        world.at(world.now_s + world.random.uniform(shortest_s, longest_s), change)
+
+    return change

@@ -1,0 +1,206 @@
+"""One simulated vLLM: its processes, its engine, and what it asks of its GPUs. Step times come from the predictor."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.base.units import GIB
+from hbmtop.mock.engine import Engine
+from hbmtop.mock.gpu import MEMORY_BYTES, MEMORY_CLOCKS_MHZ, RESERVED_BYTES, SM_CLOCKS_MHZ, Activity, MockGpu
+from hbmtop.mock.replies import Identity, Metrics, fixed_replies
+from hbmtop.mock.state import Limits, Work
+from hbmtop.mock.traffic import Traffic, Users
+from hbmtop.predictor.engines import version_number
+from hbmtop.predictor.memory import memory_plan
+from hbmtop.predictor.precisions import quantization_config
+from hbmtop.predictor.setup import Setup, scheduler_limits
+from hbmtop.predictor.step import StepModel, step_model
+
+_NEWEST_VERSION = "0.35.0"
+_PEAK_BYTES_PER_S, _PEAK_FLOPS = 3.352e12, {"fp8": 1.979e15, "int8": 1.979e15, "": 0.989e15}
+_DRIFT_S, _DRIFT_SHARE = 20.0, 0.2  # a slow wander of the speed, as a share of the noise of one step
+_PCIE_BYTES_A_STEP = 400_000  # input ids, positions and block tables
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FLAGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "cpu_offload_gb")
+
+
+@dataclass(frozen=True, slots=True)
+class Truth:
+    """How the simulated hardware departs from the predictor."""
+
+    speed: float = 1.0
+    noise: float = 0.03  # standard deviation of a step's time, as a share of it
+
+
+@dataclass(slots=True)
+class Faults:
+    speed: float = 1.0  # the GPUs stay busy, and do less
+    host_share: float = 0.0  # of each step, in which the GPUs wait for the CPU
+    throttled: bool = False  # by a CPU quota
+    hung: bool = False
+    idle_gpu: int | None = None  # in a hang, the one that the others spin and wait for
+    over_pcie: bool = False  # all-reduce does not use NVLink
+
+
+class MockServer:
+    def __init__(
+        self, setup: Setup, gpus: Sequence[MockGpu], port: int, random: Random, truth: Truth, claims: Setup | None
+    ) -> None:
+        """`claims` is the setup that its command line and replies give, where that is not the true one."""
+        plan = memory_plan(setup)
+        if not plan.fits:
+            raise HbmtopError(f"The mock server does not start: {plan.reason}", "See what fits with hbmtop predict.")
+        self.setup, self.gpus, self.port, self.random = setup, tuple(gpus), port, random
+        self.url = f"http://127.0.0.1:{port}"
+        self.limits = _limits(setup)
+        self.identity = _identity(claims or setup, self.limits)
+        self.argv = _argv(claims or setup, self.identity.name, port)
+        self.faults = Faults()
+        self.pids: tuple[int, ...] = ()  # the API server, the engine core, then a worker for each GPU
+        self.engine: Engine | None = None  # None until it has started
+        self.cpu_s = self.throttled_s = self.age_s = 0.0
+        self.on_listening: Callable[[bool], None] = lambda _: None
+        self._truth, self._drift = truth, 0.0
+        self._traffic = Traffic()
+        self._users: Users | None = None
+        self._metrics, self._replies = Metrics(self.identity, self.limits), fixed_replies(self.identity)
+        self._models: dict[tuple[int, int], StepModel] = {}
+        self._accounted = Work()
+        self.follow_clocks()
+
+    def launch(self, first_pid: int) -> None:
+        """The processes start and load the weights."""
+        self.pids = tuple(range(first_pid, first_pid + 2 + len(self.gpus)))
+        self.faults = Faults()
+        self.cpu_s = self.throttled_s = self.age_s = 0.0
+        self._hold(memory_plan(self.setup).weights_bytes_per_gpu + GIB)
+
+    def listen(self, now_s: float) -> None:
+        plan = memory_plan(self.setup)
+        pool_bytes = plan.kv_capacity_tokens * plan.kv_bytes_per_token // len(self.gpus)
+        self._hold(plan.weights_bytes_per_gpu + plan.reserve_bytes_per_gpu + pool_bytes)
+        self.engine, self._accounted = Engine(self.limits, self._time_step, now_s), Work()
+        self._users = Users(self.engine, self.identity.max_model_len, self.random)
+        self._users.change(self._traffic, now_s)
+        self.on_listening(True)
+
+    def exit(self) -> None:
+        for gpu, pid in zip(self.gpus, self.pids[2:], strict=False):
+            gpu.processes.pop(pid, None)
+        self.pids, self.engine, self._users = (), None, None
+        self.on_listening(False)
+
+    def _hold(self, size_bytes: int) -> None:
+        for gpu, pid in zip(self.gpus, self.pids[2:], strict=True):
+            gpu.processes[pid] = min(size_bytes, MEMORY_BYTES - RESERVED_BYTES)
+
+    def set_traffic(self, traffic: Traffic, now_s: float) -> None:
+        self._traffic = traffic
+        if self._users:
+            self._users.change(traffic, now_s)
+
+    def reply(self, path: str) -> bytes | None:
+        """The body of the reply to a GET; None for a 404."""
+        return self._metrics.text(self.engine.stats) if self.engine and path == "/metrics" else self._replies.get(path)
+
+    def run_until(self, until_s: float) -> None:
+        if self.engine and self._users and not self.faults.hung:
+            self._users.send_until(until_s)
+            self.engine.run_until(until_s)
+
+    def follow_clocks(self) -> None:
+        """A group goes at the pace of its slowest GPU."""
+        clocks = sm_mhz, memory_mhz = min(g.working_mhz for g in self.gpus), min(g.memory_clock_mhz for g in self.gpus)
+        if clocks not in self._models:
+            changed = replace(
+                self.setup,
+                sm_clock_mhz=sm_mhz if sm_mhz < SM_CLOCKS_MHZ[-1] else None,
+                mem_clock_mhz=memory_mhz if memory_mhz < MEMORY_CLOCKS_MHZ[0] else None,
+            )
+            self._models[clocks] = step_model(changed)
+        self._model = self._models[clocks]
+
+    def _time_step(self, decodes: int, context: float, prefill_tokens: int, prefill_context: float) -> Work:
+        step = self._model.step(decodes, context, prefill_tokens, prefill_context, self.limits.draft_len)
+        luck = math.exp(self._drift + self.random.gauss(0, self._truth.noise))
+        kernel_s = max(step.roof_s, step.total_s * luck / (self._truth.speed * self.faults.speed))
+        tokens = decodes * (1 + self.limits.draft_len) + prefill_tokens
+        seconds = kernel_s / (1 - self.faults.host_share)
+        return Work(
+            seconds, kernel_s * (1 - 0.3 * step.overhead_s / step.total_s), step.bytes_read, step.flops, tokens, 1
+        )
+
+    def activity(self, now_s: float, seconds: float) -> Activity:
+        """What each of its GPUs did in the `seconds` up to now. Call it once for each stretch of time."""
+        self.age_s += seconds
+        kept = math.exp(-seconds / _DRIFT_S)
+        spread = self._truth.noise * _DRIFT_SHARE * math.sqrt(1 - kept * kept)
+        self._drift = self._drift * kept + self.random.gauss(0, spread)
+        if self.faults.hung:
+            self.cpu_s += seconds
+            return Activity(kernel=1.0)
+        if not self.engine:
+            return Activity()
+        total = self.engine.work_until(now_s)
+        work, self._accounted = total.plus(self._accounted, -1), total
+        # The engine core spins while it waits for the GPUs, so it takes most of a core even when all is well.
+        self.cpu_s += work.seconds * (0.45 if self.faults.throttled else 1.0 if self.faults.host_share else 0.92)
+        self.throttled_s += work.seconds * self.faults.throttled
+        return self._per_gpu(work, seconds)
+
+    def _per_gpu(self, work: Work, seconds: float) -> Activity:
+        setup, gpu_s = self.setup, seconds * len(self.gpus)
+        # Two ring all-reduces a layer, of 16-bit activations.
+        reduced = work.tokens * setup.model.layers * setup.model.hidden * 8 * (1 - 1 / setup.tp) / setup.pp / seconds
+        astray = reduced if self.faults.over_pcie else 0.0
+        fetched = work.steps * (_PCIE_BYTES_A_STEP + memory_plan(setup).offloaded_bytes_per_gpu) / seconds
+        return Activity(
+            kernel=min(1.0, work.kernel_s / seconds),
+            dram=min(1.0, work.bytes_read / gpu_s / _PEAK_BYTES_PER_S),
+            tensor=min(1.0, work.flops / gpu_s / _PEAK_FLOPS.get(setup.precision, _PEAK_FLOPS[""])),
+            nvlink_bytes_per_s=reduced - astray,
+            pcie_rx_bytes_per_s=fetched + astray,
+            pcie_tx_bytes_per_s=work.steps * _PCIE_BYTES_A_STEP / 10 / seconds + astray,
+        )
+
+
+def _limits(setup: Setup) -> Limits:
+    before_0_34 = version_number(setup.engine_version) < (0, 34)
+    block_size = 16 if before_0_34 else 64
+    seqs, tokens = scheduler_limits(setup)
+    blocks = max(1, memory_plan(setup).kv_capacity_tokens // block_size - 1)
+    acceptance = 0.7 if setup.acceptance is None else setup.acceptance
+    return Limits(seqs, tokens, blocks, block_size, setup.draft_len, acceptance, before_0_34)
+
+
+def _identity(setup: Setup, limits: Limits) -> Identity:
+    pool_tokens = limits.blocks * limits.block_size - 2 * limits.draft_len
+    return Identity(
+        name=setup.model.name,
+        version=setup.engine_version or _NEWEST_VERSION,
+        max_model_len=min(setup.max_model_len or setup.model.max_len or pool_tokens, pool_tokens),
+        vocab_size=setup.model.vocab_size,
+        cache_dtype=setup.kv_dtype or "auto",
+        gpu_memory_utilization=setup.gpu_memory_utilization,
+    )
+
+
+def _argv(setup: Setup, name: str, port: int) -> tuple[str, ...]:
+    quantization = quantization_config(setup.precision)
+    speculation = {"method": "ngram", "num_speculative_tokens": setup.draft_len}
+    values = {
+        "host": "127.0.0.1",
+        "port": port,
+        "tensor_parallel_size": setup.tp,
+        "pipeline_parallel_size": setup.pp if setup.pp > 1 else None,
+        "dtype": _DTYPES.get(setup.precision),
+        "hf_overrides": quantization and json.dumps({"quantization_config": quantization}),
+        "kv_cache_dtype": setup.kv_dtype,
+        "speculative_config": setup.draft_len and json.dumps(speculation),
+        **{flag: getattr(setup, flag) for flag in _FLAGS},
+    }
+    words = [word for flag, value in values.items() if value for word in ("--" + flag.replace("_", "-"), str(value))]
+    return ("vllm", "serve", name, *words, *(["--enforce-eager"] if setup.eager else []))

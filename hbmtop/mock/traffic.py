@@ -1,0 +1,77 @@
+"""The requests that a scenario's server gets from its simulated users."""
+
+from dataclasses import dataclass
+from random import Random
+
+from hbmtop.mock.engine import Engine
+from hbmtop.mock.kv_pool import Segment
+from hbmtop.mock.state import Request
+
+_TURNAROUND_S = 0.002  # from a client's last token to its next request
+_JOINING_S = 2.0  # new clients start over this time
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    clients: int = 0  # each sends its next request when its last is done
+    arrivals_per_s: float = 0.0  # a Poisson stream beside them
+    burst: int = 1  # each arrival brings from 1 to this many requests
+    input_len: int = 512
+    output_len: int = 512
+    spread: float = 0.5  # lengths are uniform within this share of their mean
+    prefix_len: int = 0  # further prompt tokens, the same in every request
+    long_share: float = 0.0  # of requests, which have a prompt of `long_len` instead
+    long_len: int = 0
+
+
+class Users:
+    def __init__(self, engine: Engine, max_model_len: int, random: Random) -> None:
+        self._engine, self._max_model_len, self._random = engine, max_model_len, random
+        self._traffic = Traffic()
+        self._prefix: tuple[Segment, ...] = ()
+        self._clients = 0
+        self._next_arrival_s = float("inf")
+
+    def change(self, traffic: Traffic, now_s: float) -> None:
+        """Requests in flight go on; clients beyond the new number leave when theirs is done."""
+        self._traffic = traffic
+        blocks = traffic.prefix_len // self._engine.limits.block_size
+        self._prefix = (Segment(traffic.prefix_len, blocks),) if blocks else ()
+        self._next_arrival_s = now_s + self._gap_s()
+        while self._clients < traffic.clients:
+            self._clients += 1
+            request = self._request(now_s + self._random.uniform(0, _JOINING_S))
+            if traffic.spread:  # so that they do not all end together
+                request.output_len = self._random.randint(1, request.output_len)
+            self._send_as_client(request)
+
+    def send_until(self, until_s: float) -> None:
+        while self._next_arrival_s <= until_s:
+            for _ in range(self._random.randint(1, self._traffic.burst)):
+                self._engine.submit(self._request(self._next_arrival_s))
+            self._next_arrival_s += self._gap_s()
+
+    def _gap_s(self) -> float:
+        rate = self._traffic.arrivals_per_s
+        return self._random.expovariate(rate) if rate else float("inf")
+
+    def _send_as_client(self, request: Request) -> None:
+        request.on_done = self._client_done
+        self._engine.submit(request)
+
+    def _client_done(self, now_s: float) -> None:
+        if self._clients > self._traffic.clients:
+            self._clients -= 1
+        else:
+            self._send_as_client(self._request(now_s + _TURNAROUND_S))
+
+    def _request(self, at_s: float) -> Request:
+        traffic = self._traffic
+        is_long = traffic.long_share and self._random.random() < traffic.long_share
+        prompt_len = traffic.prefix_len + (traffic.long_len if is_long else self._near(traffic.input_len))
+        prompt_len = min(prompt_len, self._max_model_len - 1)
+        output_len = min(self._near(traffic.output_len), self._max_model_len - prompt_len)
+        return Request(at_s, prompt_len, output_len, self._prefix if prompt_len > traffic.prefix_len else ())
+
+    def _near(self, mean: int) -> int:
+        return max(1, round(mean * (1 + self._traffic.spread * (2 * self._random.random() - 1))))

@@ -1,0 +1,99 @@
+"""Eight GPUs, the servers on them, and a script of what happens when. It owns no clock and no socket."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from itertools import count
+from random import Random
+
+from hbmtop.base.errors import UsageError
+from hbmtop.collectors.processes import LocalServer, Usage
+from hbmtop.mock.gpu import Activity, MockGpu
+from hbmtop.mock.server import MockServer, Truth
+from hbmtop.predictor.setup import Setup
+
+GPUS = 8
+_FIRST_PID = 5_000_000  # above the largest that Linux gives, so that it can never name a real process
+_SHORTEST_STRETCH_S, _LONGEST_STRETCH_S = 0.2, 1.0  # over which a GPU's readings are averaged
+_QUOTA_PERIODS_PER_S = 10
+_IDLE = Activity()
+
+
+class World:
+    def __init__(self, seed: int, truth: Truth, now_s: float, new_port: Callable[[], int]) -> None:
+        self.random = Random(seed)
+        self.now_s = self._stretch_from_s = now_s
+        self.gpus = [MockGpu(index, self.random) for index in range(GPUS)]
+        self.servers: list[MockServer] = []
+        self.strangers: dict[int, str] = {}  # the names of processes that are no server's
+        self._truth, self._new_port = truth, new_port
+        self._script: list[tuple[float, int, Callable[[World], object]]] = []
+        self._order = count()
+        self._pids = count(_FIRST_PID, 100)
+
+    def add_server(self, setup: Setup, gpus: Sequence[int], claims: Setup | None = None) -> MockServer:
+        """A server that is not launched yet."""
+        if len(set(gpus) & set(range(GPUS))) != len(gpus) or len(gpus) != setup.devices:
+            raise UsageError(
+                f"The mock box cannot run TP {setup.tp} on the GPUs {', '.join(map(str, gpus))}.",
+                f"Give {setup.devices} different GPUs from 0 to {GPUS - 1}.",
+            )
+        random = Random(self.random.getrandbits(64))
+        server = MockServer(setup, [self.gpus[index] for index in gpus], self._new_port(), random, self._truth, claims)
+        self.servers.append(server)
+        return server
+
+    def new_pid(self) -> int:
+        return next(self._pids)
+
+    def at(self, time_s: float, action: Callable[["World"], object]) -> None:
+        heapq.heappush(self._script, (time_s, next(self._order), action))
+
+    def run_until(self, until_s: float) -> None:
+        while True:
+            while self._script and self._script[0][0] <= self.now_s:
+                heapq.heappop(self._script)[2](self)
+                self.follow_clocks()
+            next_action_s = self._script[0][0] if self._script else until_s
+            self.now_s = max(self.now_s, min(until_s, next_action_s, self._stretch_from_s + _LONGEST_STRETCH_S))
+            for server in self.servers:
+                server.run_until(self.now_s)
+            if self.now_s - self._stretch_from_s >= _SHORTEST_STRETCH_S:
+                self._end_stretch()
+            if self.now_s >= until_s and not (self._script and self._script[0][0] <= self.now_s):
+                return
+
+    def follow_clocks(self) -> None:
+        for server in self.servers:
+            server.follow_clocks()
+
+    def _end_stretch(self) -> None:
+        seconds, self._stretch_from_s = self.now_s - self._stretch_from_s, self.now_s
+        activities: dict[int, Activity] = {}
+        for server in self.servers:
+            if server.pids:
+                activity = server.activity(self.now_s, seconds)
+                activities |= {gpu.index: activity for gpu in server.gpus if gpu.index != server.faults.idle_gpu}
+        for gpu in self.gpus:
+            gpu.run(activities.get(gpu.index, _IDLE), seconds)
+        self.follow_clocks()
+
+    def local_servers(self) -> list[LocalServer]:
+        return [
+            LocalServer(one.pids[0], one.url, frozenset(one.pids), one.argv, env={}, listening=bool(one.engine))
+            for one in self.servers
+            if one.pids
+        ]
+
+    def usage(self, pid: int) -> Usage:
+        server = next((one for one in self.servers if pid in one.pids), None)
+        if server is None:
+            return Usage({})
+        cpu_s = dict.fromkeys(server.pids, 0.8 * server.cpu_s) | {pid: 0.3 * server.cpu_s, server.pids[1]: server.cpu_s}
+        return Usage(cpu_s, int(server.age_s * _QUOTA_PERIODS_PER_S), int(server.throttled_s * _QUOTA_PERIODS_PER_S))
+
+    def process_name(self, pid: int) -> str | None:
+        for server in self.servers:
+            if pid in server.pids:
+                rank = server.pids.index(pid) - 2
+                return f"VLLM::Worker_TP{rank}" if rank >= 0 else ("vllm", "VLLM::EngineCore")[rank]
+        return self.strangers.get(pid)
