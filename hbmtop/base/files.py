@@ -7,7 +7,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -99,10 +99,10 @@ def already_exists(path: Path) -> HbmtopError:
 
 def check_writable(path: Path, *, overwrite: bool) -> None:
     """Fail now, not after a long run, if `path` could not be written."""
-    existed = path.exists()
-    if existed and not overwrite and path.is_file():
-        raise already_exists(path)
     try:
+        existed = path.exists()
+        if existed and not overwrite and path.is_file():
+            raise already_exists(path)
         if not path.is_fifo():
             path.open("ab").close()
         if not existed:
@@ -113,15 +113,18 @@ def check_writable(path: Path, *, overwrite: bool) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     """Replace `path` in one step, so that a crash or a full disk leaves the old file as it was."""
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    data = text.encode(errors="backslashreplace")  # a name from a process or a path may hold undecodable bytes
     try:
         if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
-            path.write_text(text, encoding="utf-8", newline="")
+            path.write_bytes(data)
             return
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
         try:
-            with partial.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
+            with partial.open("wb") as file:
+                with suppress(FileNotFoundError):
+                    os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(target)

@@ -60,6 +60,8 @@ def parse_number(cell: str, decimal_mark: str | None) -> float:
         if not grouped:
             raise ValueError(f"{cell[:40]!r} is not a number")
         text = text.replace(grouped[1], "")
+    elif decimal_mark == "." and "," in text:
+        raise ValueError(f"{cell[:40]!r} is not one number, in a file whose other fractions have a point")
     value = float(text.replace(",", "."))
     if not math.isfinite(value):
         raise ValueError(f"{cell[:40]!r} is too large")
@@ -99,8 +101,12 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line = self._file.readline(limits.CSV_LINE_CHARS + 1)
         self._count += 1
+        try:
+            line = self._file.readline(limits.CSV_LINE_CHARS + 1)
+        except UnicodeDecodeError as error:  # raised for a whole block, which starts in the line being read
+            at = self._count + error.object.count(b"\n", 0, error.start)
+            raise HbmtopError(f"{self._path}, line {at} is not UTF-8 text.", "Save it again as CSV UTF-8.") from None
         if not line:
             raise StopIteration
         if len(line) > limits.CSV_LINE_CHARS or "\0" in line:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 
 # Control characters, line separators, bidirectional overrides and the surrogates of undecodable bytes.
 _ACTIVE = "\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
@@ -9,7 +10,7 @@ _ACTIVE_CHAR = re.compile(f"[{_ACTIVE}]")
 _ACTIVE_CHAR_OR_ESCAPE = re.compile(rf"[{_ACTIVE}]|\\(?=u[0-9a-f]{{4}})")
 _CELL_ESCAPE = re.compile(r"\\u([0-9a-f]{4})")
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
-_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)\S{0,256}|[^/\s]*)@")  # a password may hold a slash
 _KEY_FLAG = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ]+)\S+")
 
 
@@ -47,4 +48,5 @@ def redact(text: str, *secrets: str | None) -> str:
 
 def say(message: str) -> None:
     """Tell the user something on standard error, since standard output may hold only frames."""
-    print("\n".join(inert(line) for line in message.split("\n")), file=sys.stderr, flush=True)
+    with suppress(OSError):  # a closed terminal must not cut short the clean-up that is being announced
+        print("\n".join(inert(line) for line in message.split("\n")), file=sys.stderr, flush=True)

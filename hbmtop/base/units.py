@@ -1,11 +1,15 @@
 """Numbers as people read them. A missing one is a dash, never 0."""
 
+from math import isfinite
+
 DASH = "-"
 GIB = 1 << 30
 
 
 def number(value: float | None, digits: int = 0, unit: str = "") -> str:
-    return DASH if value is None else f"{value:,.{digits}f}{unit}"
+    if value is None or not isfinite(value):
+        return DASH
+    return f"{round(value, digits) + 0:,.{digits}f}{unit}"  # adding 0 turns -0.0 into 0.0
 
 
 def rate(value: float | None) -> str:
@@ -14,7 +18,7 @@ def rate(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return DASH if share is None else f"{share:.0%}"
+    return DASH if share is None else number(share * 100, unit="%")
 
 
 def gib(size_bytes: float | None, digits: int = 1) -> str:
@@ -23,23 +27,23 @@ def gib(size_bytes: float | None, digits: int = 1) -> str:
 
 def compact(value: float | None) -> str:
     """1234567 as 1.2M."""
-    if value is None:
+    if value is None or not isfinite(value):
         return DASH
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size * 0.9995:
             scaled = value / size
             return f"{scaled:.1f}{suffix}" if abs(scaled) < 9.95 else f"{scaled:.0f}{suffix}"
-    return f"{value:.0f}"
+    return number(value)
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
+    if seconds is None or not isfinite(seconds):
         return DASH
     if seconds < 120:
-        return f"{seconds:.0f} s"
+        return number(seconds, unit=" s")
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def count(amount: float, noun: str) -> str:
     """'1 request', '2 requests'."""
-    return f"{amount:,.0f} {noun}{'' if round(amount) == 1 else 's'}"
+    return f"{number(amount)} {noun}{'' if number(amount) == '1' else 's'}"

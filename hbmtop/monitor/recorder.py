@@ -131,7 +131,11 @@ class Recorder:
         self._ticks_ahead, self._ahead_s = 0, 0.0
         self._closed = False
         self._lock = Lock()  # a key may stop the recording while the sampling thread holds a frame for it
-        if not path.name or path.is_dir():
+        try:
+            folder = not path.name or path.is_dir()
+        except OSError as error:
+            raise cannot_write(path, error) from None
+        if folder:
             raise HbmtopError(f"{path} is a folder.", f"Name a file, such as {path / 'recording.csv'}.")
         if rotate_daily:
             self.path = self._day_path(datetime.now(timezone.utc).date().isoformat())

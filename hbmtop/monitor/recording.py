@@ -15,6 +15,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.base.files import open_bytes
 from hbmtop.monitor.frame import Event, Finding, Frame, Meta, Server
 from hbmtop.monitor.point import Point
+from hbmtop.monitor.recorded.decode import Entry
 from hbmtop.monitor.recorded.ticks import Ticks
 from hbmtop.monitor.recorded.tidy import tidy, too_large
 
@@ -27,6 +28,11 @@ class Stamped(Generic[_Row]):
     time: str
     elapsed_s: float
     row: _Row
+    tick: int = 0
+
+
+def _stamped(entries: Iterator[Entry]) -> Iterator[Stamped[Any]]:
+    return (Stamped(entry.time, entry.elapsed_s, entry.value, entry.tick) for entry in entries)
 
 
 class Recording:
@@ -87,6 +93,8 @@ class Recording:
                 if unbroken > 4 * limits.CSV_LINE_CHARS:
                     break  # enough for the reader to name the line
         except EOFError:
+            if not copy.tell():
+                raise
             self._warnings.append(f"{self.path} is a gzip file that is cut short; the ticks before the cut are read.")
 
     def __enter__(self) -> "Recording":
@@ -126,12 +134,9 @@ class Recording:
             frames[frame.tick] = frame
         return list(frames.values())[:most]
 
-    def _scan(self, kind: str) -> Iterator[Stamped[Any]]:
-        return (Stamped(entry.time, entry.elapsed_s, entry.value) for entry in self._ticks.of_kind(kind))
-
     def _list(self, kind: str) -> list[Stamped[Any]]:
         if kind not in self._lists:
-            self._lists[kind] = list(self._scan(kind))
+            self._lists[kind] = list(_stamped(self._ticks.of_kind(kind)))
         return list(self._lists[kind])
 
     def events(self) -> list[Stamped[Event]]:
@@ -147,9 +152,9 @@ class Recording:
             meta for before, meta in zip([None, *metas], metas, strict=False) if not before or before.row != meta.row
         ]
 
-    def servers(self) -> Iterator[Stamped[Server]]:
-        """Every server row, at a fraction of the cost of every frame."""
-        return self._scan("server")
+    def servers(self, every_s: float = 0.0) -> Iterator[Stamped[Server]]:
+        """Each server's rows, at least `every_s` apart but for changes of status."""
+        return _stamped(self._ticks.servers(every_s))
 
     def findings(self) -> Iterator[Stamped[Finding]]:
-        return self._scan("finding")
+        return _stamped(self._ticks.of_kind("finding"))

@@ -21,6 +21,7 @@ _ROW_START = re.compile(
 _HEADER = re.compile(",".join(LEADING).encode() + rb"(?:,[a-z0-9_]+)+\r?\n")
 _READERS: dict[str, Reader] = {"time": cells.plain_time, "int": cells.whole_number, "float": cells.plain_number(float)}
 _PROBES = 128
+_Scan = Callable[[int, int, bytes], Iterator[tuple[int, bytes]]]
 
 
 class Ticks:
@@ -91,17 +92,31 @@ class Ticks:
     def _entries(self, lines: Iterator[tuple[int, bytes]]) -> Iterator[Entry]:
         return (self._entry(offset, line) for offset, line in lines if line.strip() and line != self.header)
 
-    def _of_kind(
-        self, kind: str, scan: Callable[..., Iterator[tuple[int, bytes]]], start: int, end: int
-    ) -> Iterator[Entry]:
+    def _lines_of(self, kind: str, scan: _Scan, start: int, end: int) -> Iterator[tuple[int, bytes]]:
         # With no comma in the needle, the search skips through the runs of commas that make up most of the file.
-        needle = kind.encode()
-        for offset, line in scan(start, end, needle):
-            if line.startswith(needle + b",", line.find(b",") + 1):
-                yield self._entry(offset, line)
+        needle, cell = kind.encode(), f"{kind},".encode()
+        return ((at, line) for at, line in scan(start, end, needle) if line.startswith(cell, line.find(b",") + 1))
+
+    def _of_kind(self, kind: str, scan: _Scan, start: int, end: int) -> Iterator[Entry]:
+        return (self._entry(offset, line) for offset, line in self._lines_of(kind, scan, start, end))
 
     def of_kind(self, kind: str) -> Iterator[Entry]:
         return self._of_kind(kind, self._lines.forward, self.start, self.end)
+
+    def servers(self, every_s: float) -> Iterator[Entry]:
+        """For each server, one row in `every_s` and each row in which its status is new."""
+        layout, given = self._layout, dict[str, tuple[str, float]]()
+        for offset, line in self._lines_of("server", self._lines.forward, self.start, self.end):
+            row = self._cells(offset, line)
+            url, status, now_s = (
+                layout.cell(row, "url"),
+                layout.cell(row, "status"),
+                layout.stamp(offset, row)["elapsed_s"],
+            )
+            before, due_s = given.get(url, ("", 0.0))
+            if status != before or now_s >= due_s:
+                given[url] = status, now_s + every_s
+                yield layout.entry(offset, row)
 
     def _meta_before(self, offset: int) -> Meta | None:
         start, end, known = max(
