@@ -1,0 +1,115 @@
+"""A calibration as text."""
+
+from hbmtop.base.text import inert
+from hbmtop.base.units import DASH, number, percent
+from hbmtop.outputs.grid import grid
+from hbmtop.workloads.calibration.calibrate import FIGURES, Calibration
+from hbmtop.workloads.calibration.matrices import BATCHES, LONGEST_PRODUCT_S, Curve
+from hbmtop.workloads.calibration.peaks import HOST, MEMORY
+
+_NAMES = {MEMORY: "memory bandwidth", HOST: "host to device"}
+# Healthy A100s, H100s and H200s reach 79 to 95% in https://github.com/Azure/AI-benchmarking-guide
+_LOW_BANDWIDTH_SHARE = 0.70
+
+
+def render(calibration: Calibration, subject: str) -> str:
+    """`subject` names the model, the precision and the TP of the matrices."""
+    parts = [[f"{calibration.datasheet.name} ({calibration.software})"], _figures(calibration)]
+    if len(calibration.peaks) > 1:
+        parts += [_each_gpu(calibration), _lags(calibration)]
+    if calibration.curves:
+        parts += [_curves(calibration, subject), _ridges(calibration)]
+    parts.append(_notes(calibration))
+    return "\n\n".join("\n".join(map(inert, part)) for part in parts if part)
+
+
+def _name(figure: str) -> str:
+    return _NAMES.get(figure, f"{figure} matrix")
+
+
+def _unit(figure: str) -> str:
+    return "GB/s" if figure in _NAMES else "TOP/s" if figure == "int8" else "TFLOP/s"
+
+
+def _digits(value: float) -> str:
+    """Three figures, or all that stand before the point."""
+    return number(value) if value >= 99.95 else f"{value:#.3g}"
+
+
+def _in_unit(figure: str, rate: float | None) -> str:
+    return DASH if rate is None else _digits(rate / FIGURES[figure][2])
+
+
+def _figures(calibration: Calibration) -> list[str]:
+    rows = [["", "", "measured", "datasheet", "share"]]
+    for figure in calibration.rates:
+        achieved, rated = calibration.achieved(figure), calibration.rated(figure)
+        share = percent(rated and achieved / rated)
+        rows.append([_name(figure), _unit(figure), _in_unit(figure, achieved), _in_unit(figure, rated), share])
+    return grid(rows, left=(0, 1))
+
+
+def _each_gpu(calibration: Calibration) -> list[str]:
+    rows = [["GPU", *calibration.rates]]
+    for gpu, peaks in calibration.peaks.items():
+        medians = {figure: rate.median for figure, rate in peaks.rates.items()}
+        rows.append([str(gpu), *(_in_unit(figure, medians.get(figure)) for figure in calibration.rates)])
+    return grid(rows)
+
+
+def _lags(calibration: Calibration) -> list[str]:
+    lines = [
+        f"GPU {lag.gpu} lags: its {_name(lag.figure)} rate is {percent(lag.share)} of its peers'."
+        if lag.share
+        else f"GPU {lag.gpu} failed the {_name(lag.figure)} test, which its peers ran."
+        for lag in calibration.lags
+    ]
+    if not lines:
+        return ["No GPU lags its peers."]
+    return [*lines, "The file leaves these figures out. Run hbmtop check under load to find the cause."]
+
+
+def _curves(calibration: Calibration, subject: str) -> list[str]:
+    curves = calibration.curves
+    unit, scale = ("ms", 1e3) if max(max(curve.times_s.values()) for curve in curves) > 0.01 else ("us", 1e6)
+
+    def cell(curve: Curve, batch: int) -> str:
+        roof_s = calibration.roofline(curve.matrix).time_s(curve.matrix, batch)
+        time_s = curve.times_s.get(batch)
+        return f"{DASH if time_s is None else _digits(time_s * scale)}/{_digits(roof_s * scale)}"
+
+    rows = [
+        ["", *(curve.matrix.name for curve in curves)],
+        ["batch", *(f"{curve.matrix.outputs}x{curve.matrix.inputs}" for curve in curves)],
+        *([str(batch), *(cell(curve, batch) for curve in curves)] for batch in BATCHES),
+    ]
+    return [f"Weight matrices of {subject}: {unit} a product, measured/roofline", *grid(rows)]
+
+
+def _ridges(calibration: Calibration) -> list[str]:
+    curves = calibration.curves
+    rows = [
+        ["ridge", *(curve.matrix.name for curve in curves)],
+        ["measured", *(_batch(curve.ridge) if curve.ridge else f"> {max(curve.times_s)}" for curve in curves)],
+        ["roofline", *(_batch(calibration.roofline(curve.matrix).ridge(curve.matrix)) for curve in curves)],
+    ]
+    return [*grid(rows, left=(0,)), "Below the ridge a larger batch is nearly free; above it, time grows with batch."]
+
+
+def _batch(batch: float) -> str:
+    return number(max(1, batch), 1 if batch < 9.95 else 0)
+
+
+def _notes(calibration: Calibration) -> list[str]:
+    notes = [f"{name} did not run: {why}" for name, why in calibration.skipped.items()]
+    if any(len(curve.times_s) < len(BATCHES) for curve in calibration.curves):
+        notes.append(f"A dash is a product that would take over {LONGEST_PRODUCT_S:.0f} s. Try a smaller --model.")
+    rated = calibration.rated(MEMORY)
+    if rated is None:
+        notes.append("No datasheet is known for this device, so the roofline stands on the measured figures.")
+    elif calibration.achieved(MEMORY) < _LOW_BANDWIDTH_SHARE * rated:
+        notes.append(
+            "Warning: a healthy GPU reaches about 80% or more of its rated bandwidth. Check the memory clock and the "
+            "power limit before you use this file, or a sick box will pass as normal."
+        )
+    return notes

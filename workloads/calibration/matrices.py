@@ -1,0 +1,89 @@
+"""A model's own weight matrices, multiplied at each batch and set beside the roofline."""
+
+import math
+from dataclasses import dataclass
+
+from hbmtop.predictor.precisions import PRECISIONS
+from hbmtop.predictor.shapes import Model
+from hbmtop.workloads.calibration.device import Clock, Device, time_kernel
+
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+LONGEST_PRODUCT_S = 1.0  # past this a matrix's larger batches are left out: 70B on a CPU would take an hour
+
+_BUDGET_S = 0.15
+_VOCABULARY_PADDING = 64  # vLLM's DEFAULT_VOCAB_PADDING_SIZE
+_CLEAR_OF_THE_FLOOR = 1.5  # a time this far above the shortest lies on the arithmetic side of the ridge
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    name: str
+    outputs: int
+    inputs: int
+    precision: str
+
+    @property
+    def bytes(self) -> float:
+        return self.outputs * self.inputs * PRECISIONS[self.precision].weight_bytes
+
+    def flops(self, batch: int) -> float:
+        return 2.0 * batch * self.outputs * self.inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Roofline:
+    bytes_per_s: float
+    flops_per_s: float
+
+    def time_s(self, matrix: Matrix, batch: int) -> float:
+        return max(matrix.bytes / self.bytes_per_s, matrix.flops(batch) / self.flops_per_s)
+
+    def ridge(self, matrix: Matrix) -> float:
+        """The batch at which the arithmetic takes as long as reading the matrix."""
+        return matrix.bytes / self.bytes_per_s / (matrix.flops(1) / self.flops_per_s)
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    matrix: Matrix
+    times_s: dict[int, float]  # by batch
+
+    @property
+    def ridge(self) -> float | None:
+        """Where the floor meets the line through the largest batch; None if time has not yet begun to rise."""
+        floor_s, largest = min(self.times_s.values()), max(self.times_s)
+        last_s = self.times_s[largest]
+        return max(1.0, largest * floor_s / last_s) if last_s >= _CLEAR_OF_THE_FLOOR * floor_s else None
+
+
+def weight_matrices(model: Model, precision: str, tp: int) -> list[Matrix]:
+    """What one of `tp` ranks multiplies, fused and split as vLLM does. The head is never quantized."""
+    hidden, heads = model.hidden, model.heads // tp
+    if model.latent_dim:
+        shapes = {
+            "qkv_down": (model.query_latent_dim + model.latent_dim + model.rope_dim, hidden),
+            "query": (heads * model.head_dim, model.query_latent_dim or hidden),
+        }
+    else:
+        keys_and_values = model.stored_kv_heads(tp) // tp * (model.head_dim + model.value_dim)
+        shapes = {"qkv": (heads * model.head_dim + keys_and_values, hidden)}
+    shapes["out"] = (hidden, heads * model.value_dim)
+    prefix, width = ("expert_", model.expert_width) if model.expert_layers else ("", model.mlp_width)
+    width = math.ceil(width / tp)
+    shapes[prefix + "up"] = ((model.mlp_matrices - 1) * width, hidden)
+    shapes[prefix + "down"] = (hidden, width)
+    vocabulary = math.ceil(model.vocab_size / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+    plain = precision if PRECISIONS[precision].weight_bytes >= 2 else "fp16"
+    head = Matrix("head", math.ceil(vocabulary / tp), hidden, plain)
+    return [*(Matrix(name, *shape, precision) for name, shape in shapes.items()), head]
+
+
+def measure_curve(device: Device, matrix: Matrix, clock: Clock) -> Curve:
+    """The fastest time of one product at each batch, with the matrix in no cache, as it is in a decode step."""
+    product = device.weights(matrix.precision, matrix.outputs, matrix.inputs, cold=True)
+    times_s = {}
+    for batch in BATCHES:
+        times_s[batch] = matrix.flops(batch) / time_kernel(device, product(batch), _BUDGET_S, clock).best
+        if 2 * times_s[batch] > LONGEST_PRODUCT_S:
+            break
+    return Curve(matrix, times_s)
