@@ -1,0 +1,113 @@
+# promtool test rules deploy/alerts_test.yml
+rule_files:
+  - alerts.yml
+evaluation_interval: 15s
+
+tests:
+  - name: a slow server alerts after two minutes, and neither a brief dip nor a healthy twin does
+    interval: 15s
+    input_series:
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u1", status="slow"}
+        values: 0 1 1 0 1x12
+      - series: hbmtop_server_speed_ratio{job="hbmtop", instance="a", url="u1"}
+        values: 1 0.5 0.5 1 0.5x12
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u2", status="slow"}
+        values: 0x16
+      - series: hbmtop_server_speed_ratio{job="hbmtop", instance="a", url="u2"}
+        values: 0.9x16
+    alert_rule_test:
+      - { eval_time: 2m45s, alertname: HbmtopSlow }
+      - eval_time: 3m
+        alertname: HbmtopSlow
+        exp_alerts:
+          - exp_labels: { job: hbmtop, instance: a, url: u1, severity: warning }
+            exp_annotations:
+              summary: u1 on a runs at 50% of its expected speed
+              description: Open the box in hbmtop --prometheus, or run hbmtop on it, to see the cause.
+
+  - name: a stall and a dead server are critical
+    interval: 15s
+    input_series:
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u1", status="stalled"}
+        values: 0 1x8
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u1", status="down"}
+        values: 0x9
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u2", status="stalled"}
+        values: 0x9
+      - series: hbmtop_server_status{job="hbmtop", instance="a", url="u2", status="down"}
+        values: 0 1x8
+    alert_rule_test:
+      - { eval_time: 30s, alertname: HbmtopStalled }
+      - eval_time: 45s
+        alertname: HbmtopStalled
+        exp_alerts:
+          - exp_labels: { job: hbmtop, instance: a, url: u1, status: stalled, severity: critical }
+            exp_annotations:
+              summary: u1 on a has requests running and makes no tokens
+              description: Its /health may still answer 200. Drain it and restart it.
+      - { eval_time: 1m, alertname: HbmtopServerDown }
+      - eval_time: 1m15s
+        alertname: HbmtopServerDown
+        exp_alerts:
+          - exp_labels: { job: hbmtop, instance: a, url: u2, status: down, severity: critical }
+            exp_annotations:
+              summary: u2 on a does not answer
+              description: See the server's log.
+
+  - name: one alert runs from a filling pool through a full one, and ends with it
+    interval: 15s
+    input_series:
+      - series: hbmtop_finding{job="hbmtop", instance="a", url="u1", code="kv_filling", severity="warning"}
+        values: _ 1 1 stale
+      - series: hbmtop_finding{job="hbmtop", instance="a", url="u1", code="kv_full", severity="warning"}
+        values: _ _ 1 1 stale
+      - series: hbmtop_finding{job="hbmtop", instance="a", url="u2", code="queue", severity="info"}
+        values: 1x5
+    alert_rule_test:
+      - { eval_time: 0s, alertname: HbmtopKvFilling }
+      - eval_time: 15s
+        alertname: HbmtopKvFilling
+        exp_alerts: &filling
+          - exp_labels: { job: hbmtop, instance: a, url: u1, severity: warning }
+            exp_annotations:
+              summary: The KV pool of u1 on a is full, or will be within a minute
+              description: Requests are preempted once it is full. Send it fewer, or enlarge the pool.
+      - { eval_time: 30s, alertname: HbmtopKvFilling, exp_alerts: *filling }
+      - { eval_time: 45s, alertname: HbmtopKvFilling, exp_alerts: *filling }
+      - { eval_time: 1m, alertname: HbmtopKvFilling }
+
+  - name: a lost GPU alerts at once, with its UUID
+    interval: 15s
+    input_series:
+      - series: hbmtop_gpu_status{job="hbmtop", instance="a", gpu="3", UUID="GPU-3", status="lost"}
+        values: 0 1
+      - series: hbmtop_gpu_status{job="hbmtop", instance="a", gpu="3", UUID="GPU-3", status="ok"}
+        values: 1 0
+    alert_rule_test:
+      - { eval_time: 0s, alertname: HbmtopGpuLost }
+      - eval_time: 15s
+        alertname: HbmtopGpuLost
+        exp_alerts:
+          - exp_labels: { job: hbmtop, instance: a, gpu: "3", UUID: GPU-3, status: lost, severity: critical }
+            exp_annotations:
+              summary: The driver has lost GPU 3 on a
+              description: Drain the box, and look for Xid errors in its kernel log.
+
+  - name: a silent exporter alerts after two minutes, and another job's target does not
+    interval: 15s
+    input_series:
+      - series: up{job="hbmtop", instance="a"}
+        values: 1 0x10
+      - series: up{job="hbmtop", instance="b"}
+        values: 1x11
+      - series: up{job="node", instance="c"}
+        values: 0x11
+    alert_rule_test:
+      - { eval_time: 2m, alertname: HbmtopExporterDown }
+      - eval_time: 2m15s
+        alertname: HbmtopExporterDown
+        exp_alerts:
+          - exp_labels: { job: hbmtop, instance: a, severity: warning }
+            exp_annotations:
+              summary: hbmtop export on a does not answer
+              description: No other alert can fire for this box. Check the box, then systemctl status hbmtop-export.
