@@ -1,0 +1,147 @@
+"""Read the fleet from Prometheus, with the same few queries however many boxes there are."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import pairwise
+
+from hbmtop.monitor import series
+from hbmtop.monitor.fleet_api import Prometheus, Sample
+from hbmtop.monitor.fleet_frames import frame_from, gone_stale, iso_time, with_events
+from hbmtop.monitor.fleet_rows import Box, Fleet, Target, rows_of
+from hbmtop.monitor.frame import Frame
+
+# Prometheus serves a series for 5 minutes after its last sample if it saw no scrape fail. A scrape comes every
+# 2 minutes at the least.
+STALE_AFTER_S = 150.0
+HISTORY_S = 300.0
+
+# In groups, so that no reply takes long to parse: a thread that parses JSON holds up the screen.
+SERVER_FIELDS = (
+    ("tokens_per_s", "expected_tokens_per_s", "roof_tokens_per_s", "speed"),
+    ("expected_low_tokens_per_s", "expected_high_tokens_per_s", "running", "waiting", "age_s"),
+    ("kv_used_tokens", "kv_capacity_tokens", "kv_headroom_tokens", "kv_headroom_requests", "kv_used_pct"),
+)
+
+
+def _named(names: Iterable[str]) -> str:
+    return f'{{__name__=~"{"|".join(names)}"}}'
+
+
+_SCRAPED = f"timestamp({series.FRAME_TIME.name})"
+_SEEN = f"last_over_time({series.FRAME_TIME.name}[1h])"
+_DOWN = 'up{job=~".*hbmtop.*"} == 0'
+_ROWS = (
+    "hbmtop_server_status == 1",
+    _named(("hbmtop_info", "hbmtop_server_info", "hbmtop_finding")),
+    *(_named(series.SERVER.readings[field].name for field in fields) for fields in SERVER_FIELDS),
+)
+_NOT_SCRAPED = "Prometheus gets none from this box's exporter"
+_NO_PROMETHEUS = "Prometheus does not answer"
+
+
+def _target(labels: Mapping[str, str]) -> Target:
+    """From a series that has no labels of its own."""
+    return tuple(sorted(item for item in labels.items() if item[0] not in ("__name__", series.SIMULATED)))
+
+
+class FleetReader:
+    """Remembers each box that it has seen, so that one that stops reporting stays in view."""
+
+    def __init__(self, prometheus: Prometheus) -> None:
+        self._prometheus = prometheus
+        self._last: dict[Target, tuple[Frame, float | None]] = {}  # with the time of its readings
+
+    def read(self) -> Fleet:
+        now_s = self._prometheus.now()
+        scraped, seen, down, *rest = (
+            self._prometheus.query(query, now_s) for query in (_SCRAPED, _SEEN, _DOWN, *_ROWS)
+        )
+        scraped_s = {_target(labels): value for labels, _, value in scraped}
+        live = {}
+        for target, samples in _by_box(scraped_s, (sample for samples in rest for sample in samples)).items():
+            frame = frame_from(samples, dict(target), now_s)
+            self._last[target] = frame, scraped_s[target]
+            if now_s - scraped_s[target] <= STALE_AFTER_S:
+                live[target] = Box(target, frame, max(0.0, now_s - scraped_s[target]))
+        self._remember_silent(seen, down, now_s)
+        self._forget_relabelled(live)
+        return self._fleet(live, now_s, _NOT_SCRAPED)
+
+    def failed(self, error: str, now_s: float) -> Fleet:
+        return replace(self._fleet({}, now_s, _NO_PROMETHEUS), error=error)
+
+    def _remember_silent(self, seen: list[Sample], down: list[Sample], now_s: float) -> None:
+        """Boxes that fell silent before the first read, or that have never answered."""
+        for sample, time_s in (*((one, one.value) for one in seen), *((one, None) for one in down)):
+            if (target := _target(sample.labels)) not in self._last:
+                self._last[target] = frame_from([sample], dict(target), now_s), time_s
+
+    def _forget_relabelled(self, live: Mapping[Target, Box]) -> None:
+        """A box whose target has gained a label is not a second, silent box."""
+        by_address: dict[tuple[str | None, str | None], list[Target]] = {}
+        for target in live:
+            by_address.setdefault(_address(dict(target)), []).append(target)
+        for target in self._last.keys() - live.keys():
+            if any(set(target) < set(other) for other in by_address.get(_address(dict(target)), ())):
+                del self._last[target]
+
+    def _fleet(self, live: Mapping[Target, Box], now_s: float, cause: str) -> Fleet:
+        boxes = list(live.values())
+        for target, (frame, time_s) in self._last.items():
+            if target not in live:
+                age_s = None if time_s is None else max(0.0, now_s - time_s)
+                boxes.append(Box(target, gone_stale(frame, now_s, age_s, cause), age_s, stale=True))
+        simulated = sum(box.frame.meta.simulated for box in boxes)
+        warnings = self._prometheus.take_warnings()
+        return Fleet(iso_time(now_s), self._prometheus.url, rows_of(boxes), len(boxes), simulated, warnings)
+
+    def history(self, target: Target, last: Frame | None) -> list[Frame]:
+        """One box's whole frames, one a scrape: those after `last`, or else of the last few minutes."""
+        now_s = self._prometheus.now()
+        since_s = last.elapsed_s if last else now_s - HISTORY_S
+        matchers = "".join(f",{_label_name(name)}={json.dumps(value, ensure_ascii=False)}" for name, value in target)
+        window_s = math.ceil(min(max(now_s - since_s, 1), HISTORY_S))
+        samples = self._prometheus.query(f'{{__name__=~"hbmtop_.+"{matchers}}}[{window_s}s]', now_s)
+        scrapes: dict[float, list[Sample]] = {}
+        for sample in _by_box(self._last.keys() | {target}, samples)[target]:
+            if sample.time_s > since_s:
+                scrapes.setdefault(sample.time_s, []).append(sample)
+        # A recording rule may also be named hbmtop_…, and has times of its own.
+        times_s = sorted(time_s for time_s, found in scrapes.items() if _has_frame_time(found))
+        gaps_s = [after - before for before, after in pairwise([since_s, *times_s] if last else times_s)]
+        interval_s = statistics.median(gaps_s) if gaps_s else None
+        frames = []
+        for time_s in times_s:
+            frame = frame_from(scrapes[time_s], dict(target), time_s)
+            frame = replace(frame, meta=replace(frame.meta, interval_s=interval_s))
+            frames.append(last := with_events(frame, last) if last else frame)
+        return frames
+
+
+def _has_frame_time(samples: list[Sample]) -> bool:
+    return any(sample.labels.get("__name__") == series.FRAME_TIME.name for sample in samples)
+
+
+def _label_name(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() else json.dumps(name, ensure_ascii=False)
+
+
+def _address(labels: Mapping[str, str]) -> tuple[str | None, str | None]:
+    return labels.get("job"), labels.get("instance")
+
+
+def _by_box(targets: Iterable[Target], samples: Iterable[Sample]) -> dict[Target, list[Sample]]:
+    """Job and instance are not enough: two clusters behind one Thanos may use the same addresses."""
+    found: dict[Target, list[Sample]] = {}
+    by_address: dict[tuple[str | None, str | None], list[tuple[Target, list[Sample]]]] = {}
+    for target in sorted(targets, key=len, reverse=True):
+        by_address.setdefault(_address(dict(target)), []).append((target, found.setdefault(target, [])))
+    for sample in samples:
+        for target, own in by_address.get(_address(sample.labels), ()):
+            if all(map(sample.labels.items().__contains__, target)):
+                own.append(sample)
+                break
+    return found

@@ -1,0 +1,93 @@
+"""The fleet as rows: one a server, worst first."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hbmtop.monitor.codes import rank
+from hbmtop.monitor.frame import Finding, Frame, Server
+
+Target = tuple[tuple[str, str], ...]  # the labels that Prometheus gives a box, sorted
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    target: Target
+    frame: Frame  # its servers and findings; no GPUs
+    age_s: float | None  # since Prometheus last had its readings
+    stale: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    box: Box
+    instance: str
+    server: Server | None  # None for a box with no server, or none that is known
+    findings: tuple[Finding, ...]  # the server's own and those of no server, worst first
+    status: str  # the server's; else `stale` or `no_server`
+    words: str  # what a filter searches, in lower case
+
+    @property
+    def key(self) -> tuple[Target, str | None]:
+        return self.box.target, self.server.url if self.server else None
+
+    @property
+    def speed(self) -> float | None:
+        return self.server.speed if self.server else None
+
+    @property
+    def severity(self) -> str | None:
+        """Of the worst finding, if that is more than information."""
+        return self.findings[0].severity if self.findings and self.findings[0].severity != "info" else None
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    time: str  # ISO 8601, UTC, by Prometheus's clock
+    prometheus: str
+    rows: tuple[Row, ...]
+    boxes: int
+    simulated_boxes: int
+    warnings: tuple[str, ...] = ()  # Prometheus's own; the rows may be partial
+    error: str | None = None  # why this refresh failed; every row is then stale
+
+
+def rows_of(boxes: Iterable[Box]) -> tuple[Row, ...]:
+    return tuple(sorted((row for box in boxes for row in _rows(box)), key=_worst_first))
+
+
+def _rows(box: Box) -> Iterator[Row]:
+    frame = box.frame
+    urls = {server.url for server in frame.servers}
+    instance = dict(box.target).get("instance") or frame.meta.host
+    shared = [f"{name}={value}" for name, value in box.target if name != "job"]
+    shared += [frame.meta.host, "simulated" if frame.meta.simulated else ""]
+    for server in frame.servers or (None,):
+        url = server.url if server else None
+        findings = tuple(finding for finding in frame.findings if finding.url == url or finding.url not in urls)
+        status = server.status if server else "stale" if box.stale else "no_server"
+        named = (server.url, server.model or "", server.precision or "") if server else ()
+        words = " ".join((*shared, *named, status, *(finding.code for finding in findings)))
+        yield Row(box, instance, server, findings, status, words.lower())
+
+
+def _worst_first(row: Row) -> tuple[int, float, int, str, str]:
+    """What delivers nothing, what is slow, what cannot be seen, the rest by speed, and last what has no speed."""
+    if row.status in ("down", "stalled") or row.severity == "critical":
+        tier = 0
+    elif row.status == "slow":
+        tier = 1
+    elif row.status == "stale":
+        tier = 2
+    else:
+        tier = 3 if row.speed is not None else 4
+    # In whole percents, as shown, so that equal rows keep their order.
+    return tier, round(row.speed or 0, 2), -rank(row.severity), row.instance, row.key[1] or ""
+
+
+def matching(rows: Sequence[Row], text: str) -> Sequence[Row]:
+    """The rows that hold each word of `text`, and no word that is given with a `-` before it."""
+    for word in text.lower().split():
+        wanted = not word.startswith("-")
+        if part := word.removeprefix("-"):
+            rows = [row for row in rows if (part in row.words) == wanted]
+    return rows

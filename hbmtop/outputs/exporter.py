@@ -1,0 +1,126 @@
+"""Serve the last frame over HTTP. A scrape reads memory only, so it never waits for the driver."""
+
+import errno
+import gzip
+import re
+import socket
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.monitor.frame import Frame
+from hbmtop.outputs.prometheus import CONTENT_TYPE, render
+
+DEFAULT_ADDRESS = "127.0.0.1:9426"
+_ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^]]+)\]|(?P<host>[^:/\s]*)):)?(?P<port>[0-9]{1,5})")
+_STUCK_AFTER_S = 30.0  # beyond two intervals; old readings must not pass for live ones
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """HOST:PORT, [IPV6]:PORT, or a port alone, which means loopback."""
+    found = _ADDRESS.fullmatch(text.strip())
+    if not found or int(found["port"]) > 65535:
+        raise UsageError(
+            f"--listen cannot be {text[:80]!r}.",
+            f"Give HOST:PORT, such as {DEFAULT_ADDRESS}, or 0.0.0.0:9426 or [::]:9426 for every interface.",
+        )
+    return found["ipv6"] or found["host"] or "127.0.0.1", int(found["port"])
+
+
+@dataclass(frozen=True)
+class _Page:
+    """Rendered when first asked for: most frames are never scraped, and some are scraped twice."""
+
+    frame: Frame
+    good_until_s: float
+
+    @cached_property
+    def plain(self) -> bytes:
+        return render(self.frame)
+
+    @cached_property
+    def gzipped(self) -> bytes:
+        return gzip.compress(self.plain, compresslevel=1)
+
+
+class Exporter(socketserver.ThreadingTCPServer):
+    """Takes its port at once, and answers from the first frame on."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, host: str, port: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self.page: _Page | None = None
+        try:
+            self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            super().__init__((host, port), _Handler)
+        except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+            in_use = getattr(error, "errno", None) == errno.EADDRINUSE
+            cure = "Stop what holds that port, or choose another" if in_use else "Give an address of this box"
+            cause = getattr(error, "strerror", error)
+            raise HbmtopError(f"Cannot listen on {host} port {port}: {cause}.", f"{cure} with --listen.") from None
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+
+    def publish(self, frame: Frame) -> None:
+        first = self.page is None
+        self.page = _Page(frame, self.clock() + 2 * (frame.meta.interval_s or 0) + _STUCK_AFTER_S)
+        if first:
+            threading.Thread(target=self.serve_forever, args=(0.25,), name="exporter", daemon=True).start()
+
+    def server_close(self) -> None:
+        if self.page is not None:
+            self.shutdown()
+        super().server_close()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):  # a scraper that hangs up is no news
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Exporter
+    timeout = 10  # so that a silent client does not hold its thread
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        page, path = self.server.page, self.path.partition("?")[0]
+        if path != "/metrics":
+            self._reply(200 if path == "/" else 404, b"hbmtop serves its series at /metrics\n")
+        elif page is None or self.server.clock() > page.good_until_s:
+            self._reply(503, b"hbmtop has stopped taking readings\n")
+        elif "gzip" in self.headers.get("Accept-Encoding", ""):
+            self._reply(200, page.gzipped, gzipped=True)
+        else:
+            self._reply(200, page.plain)
+
+    def do_HEAD(self) -> None:
+        self.do_GET()
+
+    def _reply(self, status: int, body: bytes, *, gzipped: bool = False) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        if gzipped:
+            self.send_header("Content-Encoding", "gzip")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def version_string(self) -> str:
+        return "hbmtop"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A line for each scrape would fill the journal."""

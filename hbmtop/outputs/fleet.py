@@ -1,0 +1,137 @@
+"""The fleet as text and as JSON. The screen shares these columns."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hbmtop.base.text import inert
+from hbmtop.base.units import DASH, count, duration, number, percent, rate
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.fleet import SERVER_FIELDS
+from hbmtop.monitor.fleet_rows import Fleet, Row
+from hbmtop.monitor.frame import SCHEMA, SERVER_STATUSES
+from hbmtop.outputs.grid import grid
+
+_SERVER_KEYS = ("url", "model", "gpus", "precision", *(field for fields in SERVER_FIELDS for field in fields))
+_FINDING_KEYS = ("code", "severity", "gpu", "gpu_uuid", "url", "message")
+
+
+@dataclass(frozen=True, slots=True)
+class FleetColumn:
+    title: str
+    text: Callable[[Row], str]  # not yet inert
+    right: bool = True
+
+
+def _reading(field: str, spell: Callable[[Any], str]) -> Callable[[Row], str]:
+    return lambda row: spell(getattr(row.server, field, None))
+
+
+def status_label(row: Row) -> str:
+    """The status, or WARN or CRIT where a finding is worse than a calm status."""
+    if row.severity and row.status in ("busy", "idle", "unknown", "ok", "no_server"):
+        return "CRIT" if row.severity == "critical" else "WARN"
+    return "NONE" if row.status == "no_server" else row.status.replace("_", " ").upper()
+
+
+def _why(row: Row) -> str:
+    if row.box.stale:
+        return "no readings" if row.box.age_s is None else f"silent {duration(row.box.age_s)}"
+    gpus: dict[str, list[str]] = {}
+    for finding in row.findings:
+        if finding.severity != "info" and finding.code != row.status:
+            gpus.setdefault(finding.code, []).extend([] if finding.gpu is None else [str(finding.gpu)])
+    causes = ", ".join(f"{code} GPU{','.join(named)}" if named else code for code, named in gpus.items())
+    return causes or ("no server" if row.server is None else "")
+
+
+COLUMNS = (
+    FleetColumn("STATUS", status_label, right=False),
+    FleetColumn("BOX", lambda row: row.instance, right=False),
+    FleetColumn("SIM", lambda row: "sim" if row.box.frame.meta.simulated else "", right=False),
+    FleetColumn("SERVER", lambda row: short_name(row.server.url) if row.server else DASH, right=False),
+    FleetColumn("MODEL", _reading("model", lambda model: model or DASH), right=False),
+    FleetColumn("SPEED", _reading("speed", percent)),
+    FleetColumn("TOK/S", _reading("tokens_per_s", rate)),
+    FleetColumn("EXPECTED", _reading("expected_tokens_per_s", rate)),
+    FleetColumn("ROOF", _reading("roof_tokens_per_s", rate)),
+    FleetColumn("RUN", _reading("running", number)),
+    FleetColumn("WAIT", _reading("waiting", number)),
+    FleetColumn("KV", _reading("kv_used_pct", lambda share: number(share, unit="%"))),
+    FleetColumn("ROOM", _reading("kv_headroom_requests", number)),
+    FleetColumn("WHY", _why, right=False),
+)
+
+
+def columns_of(fleet: Fleet) -> list[FleetColumn]:
+    return [column for column in COLUMNS if column.title != "SIM" or fleet.simulated_boxes]
+
+
+def size(fleet: Fleet) -> str:
+    servers = sum(row.server is not None for row in fleet.rows)
+    return f"{fleet.boxes:,} {'box' if fleet.boxes == 1 else 'boxes'}, {count(servers, 'server')}"
+
+
+def status_counts(fleet: Fleet) -> list[tuple[str, int]]:
+    counts = Counter(row.status for row in fleet.rows)
+    return [(status, counts[status]) for status in (*SERVER_STATUSES, "no_server") if counts[status]]
+
+
+def simulated_mark(fleet: Fleet) -> str | None:
+    if fleet.simulated_boxes in (0, fleet.boxes):
+        return "SIMULATED" if fleet.simulated_boxes else None
+    return f"{fleet.simulated_boxes:,} SIMULATED"
+
+
+def problems(fleet: Fleet) -> list[str]:
+    partial = [f"Prometheus warns, so rows may be missing: {warning}" for warning in fleet.warnings]
+    return [fleet.error, *partial] if fleet.error else partial
+
+
+def why_empty(fleet: Fleet) -> str:
+    if fleet.rows:
+        return "No row matches the filter."
+    return "Prometheus has no hbmtop series. Run hbmtop export on each box, and add the boxes to a scrape job."
+
+
+def plain(fleet: Fleet, rows: Sequence[Row]) -> str:
+    counts = ", ".join(f"{amount:,} {status}" for status, amount in status_counts(fleet))
+    head = ["hbmtop fleet", simulated_mark(fleet), fleet.prometheus, fleet.time, size(fleet), counts]
+    columns = columns_of(fleet)
+    cells = [[column.title for column in columns], *([inert(column.text(row)) for column in columns] for row in rows)]
+    table = grid(cells, left=[at for at, column in enumerate(columns) if not column.right])
+    lines = map(inert, ["  ".join(filter(None, head)), *problems(fleet)])
+    return "\n".join([*lines, *(table if rows else [why_empty(fleet)])])
+
+
+def json_line(fleet: Fleet, rows: Sequence[Row]) -> str:
+    values = {
+        "schema": SCHEMA,
+        "time": fleet.time,
+        "prometheus": fleet.prometheus,
+        "simulated": fleet.simulated_boxes > 0,
+        "error": fleet.error,
+        "warnings": fleet.warnings,
+        "servers": [_row_values(row) for row in rows],
+    }
+    return json.dumps(values, allow_nan=False)
+
+
+def _row_values(row: Row) -> dict[str, Any]:
+    box = row.box
+    values = {key: getattr(row.server, key, None) for key in _SERVER_KEYS}
+    # A server's reading was already this old when Prometheus took it.
+    own_age_s = values["age_s"] if row.server and not box.stale else 0.0
+    return {
+        "instance": row.instance,
+        "host": box.frame.meta.host or None,
+        "labels": dict(box.target),
+        "simulated": box.frame.meta.simulated,
+        "status": row.status,
+        **values,
+        "gpus": values["gpus"] or (),
+        "age_s": None if box.age_s is None or own_age_s is None else round(box.age_s + own_age_s, 3),
+        "findings": [{key: getattr(finding, key) for key in _FINDING_KEYS} for finding in row.findings],
+    }
