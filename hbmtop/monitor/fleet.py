@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from hbmtop.monitor import series
 from hbmtop.monitor.fleet_api import Prometheus, Sample
@@ -61,7 +61,7 @@ class FleetReader:
         )
         scraped_s = {_target(labels): value for labels, _, value in scraped}
         live = {}
-        for target, samples in _by_box(scraped_s, (sample for samples in rest for sample in samples)).items():
+        for target, samples in _by_box(scraped_s, chain(*rest)).items():
             frame = frame_from(samples, dict(target), now_s)
             self._last[target] = frame, scraped_s[target]
             if now_s - scraped_s[target] <= STALE_AFTER_S:

@@ -1,0 +1,59 @@
+"""A real Prometheus on loopback, for tests and benchmarks."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.fleet_api import connect
+
+DEPLOY = Path(__file__).parents[1] / "deploy"
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+def wait_for(condition, what, deadline_s=90, every_s=0.1):
+    end = time.monotonic() + deadline_s
+    while not (found := condition()):
+        assert time.monotonic() < end, f"Gave up waiting for {what}"
+        time.sleep(every_s)
+    return found
+
+
+@contextmanager
+def run_prometheus(folder, config):
+    """Yields its URL and its process."""
+    (folder / "prometheus.yml").write_text(json.dumps(config))
+    log = folder / "prometheus.log"
+    flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
+    with log.open("w") as file:
+        process = subprocess.Popen(["prometheus", *flags, "--web.listen-address=127.0.0.1:0"], stderr=file)
+
+    def address():
+        text = log.read_text()
+        assert process.poll() is None, text
+        return "ready to receive web requests" in text and re.search(r'Listening on" .*address=(\S+)', text)
+
+    try:
+        yield f"http://{wait_for(address, 'Prometheus to start')[1]}", process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def query(url, expression):
+    prometheus, client = connect(url, {})
+    try:
+        return prometheus.query(expression, prometheus.now())
+    except HbmtopError as error:
+        raise AssertionError(f"{expression}: {error}") from None
+    finally:
+        client.close()
