@@ -34,9 +34,10 @@ def cpu_cores() -> int | None:
 def cpu_clock_mhz() -> int | None:
     """Reads a file for each core, so call it seldom."""
     try:
-        return round(psutil.cpu_freq().current) or None
+        clock = psutil.cpu_freq()
     except (OSError, AttributeError, NotImplementedError, RuntimeError, ValueError):
         return None
+    return round(clock.current) or None if clock else None
 
 
 def process_name(pid: int) -> str | None:

@@ -153,10 +153,10 @@ def _nvlinks(device: Device) -> Sequence[Any]:
 def _fabric(device: Device) -> Sequence[Any]:
     info = device.nvml.c_nvmlGpuFabricInfo_t()
     device.nvml.nvmlDeviceGetGpuFabricInfo(device.handle, ctypes.byref(info))
-    not_supported, completed = 0, 3
-    if info.state == not_supported:
+    in_progress, completed = 2, 3  # without a fabric manager, registration stays in progress
+    if info.state not in (in_progress, completed):
         raise DriverRefusal(NOT_SUPPORTED)
-    return (info.state != completed or info.status != 0,)
+    return (info.state == in_progress or info.status != 0,)
 
 
 def _remapped_rows(device: Device) -> Sequence[Any]:

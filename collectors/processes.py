@@ -19,6 +19,7 @@ class LocalServer:
     cwd: str | None = None
     problem: HbmtopError | None = None
     listening: bool = True  # False while it starts
+    started_s: float | None = None  # Unix time, computed as its own process_start_time_seconds is
 
 
 @dataclass(frozen=True, slots=True)

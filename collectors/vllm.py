@@ -22,6 +22,7 @@ class ServerReading:
     error: HbmtopError | None = None  # an HttpError if the scrape failed; else the reply held no engine
     engines: tuple[EngineReading, ...] = ()
     restarts: int = 0  # seen so far; counters from two sides of one cannot be compared
+    started_s: float | None = None  # Unix time
     served_name: str | None = None
     model_root: str | None = None  # the repository or folder that was loaded
     max_model_len: int | None = None
@@ -36,7 +37,7 @@ class VllmCollector:
         self._about = ServerReading(0.0)
         self._ask_at_s = float("-inf")
         self._highest: dict[tuple[str, str], float] = {}
-        self._started: bytes | None = None
+        self._started_s: float | None = None
 
     def read(self) -> ServerReading:
         sent_s = self._clock()
@@ -54,7 +55,8 @@ class VllmCollector:
             self._about, self._ask_at_s = ServerReading(0.0, restarts=self._about.restarts + 1), at_s
         if at_s >= self._ask_at_s:
             self._ask_about(metrics)
-        return replace(self._about, at_s=at_s, engines=metrics.engines, error=None if metrics.engines else _NO_STATS)
+        no_stats = None if metrics.engines else _NO_STATS
+        return replace(self._about, at_s=at_s, engines=metrics.engines, error=no_stats, started_s=metrics.started_s)
 
     def _restarted(self, metrics: Metrics) -> bool:
         """Compares with the last value of each counter that was seen, so that a gap cannot hide a fall."""
@@ -65,8 +67,8 @@ class VllmCollector:
             if (value := getattr(engine, name)) is not None
         }
         restarted = any(value < self._highest.get(key, 0) for key, value in counters.items())
-        restarted |= None not in (self._started, metrics.started) and self._started != metrics.started
-        self._started = metrics.started or self._started
+        restarted |= None not in (self._started_s, metrics.started_s) and self._started_s != metrics.started_s
+        self._started_s = metrics.started_s or self._started_s
         if restarted or len(self._highest) > 100_000:
             self._highest.clear()
         self._highest.update(counters)

@@ -34,7 +34,7 @@ _NAMES = "|".join([_CONFIG, *(name for names in _METRICS.values() for name in na
 # Parsing a whole scrape with prometheus-client takes 33 ms, so the wanted lines are picked first. Newer servers
 # write _ for the colon to some scrapers.
 _LINE = re.compile(rf"\n(vllm[:_](?:{_NAMES})(?:\{{[^\n]*\}})?)[ \t]+([^\s{{}}]+)[^\n]*(?=\n)".encode())
-_STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)")
+_STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)\s")
 _LARGEST = 2.0**53
 _LONGEST_SERIES = 16_384
 _MOST_ENGINES = 1024
@@ -71,7 +71,7 @@ class EngineReading:
 class Metrics:
     engines: tuple[EngineReading, ...]
     model_names: tuple[str, ...]
-    started: bytes | None  # changes at a restart; absent with several API servers
+    started_s: float | None  # Unix time; absent with several API servers
 
 
 @lru_cache(maxsize=8192)
@@ -115,7 +115,8 @@ def parse_metrics(body: bytes) -> Metrics:
     names = sorted(sums, key=lambda engine: (len(engine), engine))[:_MOST_ENGINES]
     engines = tuple(_engine(name, sums[name], configs.get(name) or configs.get(None), len(sums)) for name in names)
     started = _STARTED.search(body)
-    return Metrics(engines, tuple(name for name in models if name), started[1] if started else None)
+    started_s = _number(started[1] if started else None)
+    return Metrics(engines, tuple(name for name in models if name), started_s if started_s > 0 else None)
 
 
 def _engine(name: str, sums: Mapping[str, float], config: Mapping[str, str] | None, engines: int) -> EngineReading:

@@ -8,12 +8,17 @@ from typing import Any
 from hbmtop.collectors.processes import Processes
 
 
+def uptime_s() -> float:
+    """Unlike `time.monotonic` on Linux, this runs on through a suspend, as a remote server's counters do."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
 @dataclass(frozen=True, slots=True)
 class Sources:
     nvml: Any = None  # shaped like the pynvml module
     processes: Processes | None = None
     get: Callable[[str, str], bytes] | None = None  # (url, path) to a reply's body; raises HttpError
-    clock: Callable[[], float] = time.monotonic
+    clock: Callable[[], float] = uptime_s
     wall: Callable[[], float] = time.time
     inline: bool = False  # read on the caller's thread, as a virtual clock needs
     simulated: bool = False

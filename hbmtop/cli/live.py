@@ -1,0 +1,138 @@
+"""Show a session's frames: on the screen, as text or as JSON."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.base.files import write_whole
+from hbmtop.monitor.controls import Controls
+from hbmtop.monitor.frame import Frame
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.recorder import Recorder
+    from hbmtop.monitor.session import Session
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    kind: str  # tui, plain or json
+    ascii: bool = False
+
+    @classmethod
+    def choose(cls, plain: bool, json: bool, ascii: bool = False) -> "View":
+        if plain and json:
+            raise UsageError("--plain and --json cannot be used together.", "Choose one.")
+        screen = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM", "") not in ("dumb", "unknown")
+        return cls("json" if json else "tui" if screen and not plain else "plain", ascii)
+
+
+def open_recorder(record: Path | None, overwrite: bool = False, rotate: bool = False) -> "Recorder | None":
+    if record is None:
+        if rotate:
+            raise UsageError("--rotate-daily needs a file to record to.", "Add --record FILE.csv.")
+        return None
+    from hbmtop.monitor.recorder import Recorder
+
+    return Recorder(record, overwrite=overwrite, rotate_daily=rotate)
+
+
+@contextmanager
+def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """A signal that is ignored, as under nohup, stays ignored."""
+
+    def handle(*_: object) -> None:
+        # The handler may interrupt a thread that holds the very lock that `stop` needs.
+        threading.Thread(target=stop, daemon=True).start()
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    caught = [
+        one for one in _SIGNALS if on_main_thread and (one != signal.SIGHUP or signal.getsignal(one) != signal.SIG_IGN)
+    ]
+    earlier = {one: signal.signal(one, handle) for one in caught}
+    try:
+        yield
+    finally:
+        for one, handler in earlier.items():
+            signal.signal(one, handler)
+
+
+def show(session: "Session", view: View, controls: Controls = Controls()) -> None:  # noqa: B008 (frozen)
+    try:
+        with stop_on_signals(session.stop):
+            if view.kind == "tui":
+                from hbmtop.tui.app import run_live
+
+                run_live(session.frames(), _with_file_actions(session, controls), ascii=view.ascii)
+            else:
+                _print_frames(session.frames(), view, controls)
+    finally:
+        session.stop()
+        session.swap_recorder(None)
+    if error := session.recording_error:
+        raise HbmtopError(f"The recording lacks some frames. {error.message}", error.hint)
+
+
+def _print_frames(frames: Iterator[Frame], view: View, controls: Controls) -> None:
+    if view.kind == "plain":
+        from hbmtop.outputs.plain import render
+
+        for at, frame in enumerate(frames):
+            progress = f"\nrun: {controls.progress().text}" if controls.progress else ""
+            _write(("\n" if at else "") + render(frame) + progress)
+        return
+    from hbmtop.outputs.json_lines import json_line
+
+    held: Frame | None = None  # only the end tells which frame is the last, so a run's frames come one tick late
+    for frame in frames:
+        if shown := held if controls.summary else frame:
+            _write(json_line(shown))
+        held = frame
+    if held and controls.summary:
+        _write(json_line(held, summary=controls.summary()))
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text + "\n")
+    sys.stdout.flush()
+
+
+def _new_path(suffixes: Sequence[str]) -> Path:
+    """A name in the current folder that is free with each of the suffixes."""
+    stem = datetime.now(timezone.utc).strftime("hbmtop-%Y%m%dT%H%M%SZ")
+    names = (Path(stem + (f"-{n}" if n > 1 else "") + suffixes[0]) for n in count(1))
+    return next(name for name in names if not any(name.with_suffix(suffix).exists() for suffix in suffixes))
+
+
+def save_history(frames: Sequence[Frame]) -> str:
+    from hbmtop.monitor.recorder import write_recording
+    from hbmtop.outputs.verdict import ticket_summary
+
+    path = _new_path((".csv", ".txt"))
+    write_recording(path, frames)
+    write_whole(path.with_suffix(".txt"), ticket_summary(frames).rstrip("\n") + "\n")
+    return f"Saved {path}, and a summary in {path.with_suffix('.txt')}"
+
+
+def _with_file_actions(session: "Session", controls: Controls) -> Controls:
+    def toggle() -> str:
+        earlier = session.recorder
+        recorder = None if earlier else open_recorder(_new_path((".csv",)))
+        session.swap_recorder(recorder)
+        return f"Recording to {recorder.path}" if recorder else f"Saved {earlier and earlier.path}"
+
+    def recording_to() -> str | None:
+        recorder = session.recorder
+        return str(recorder.path) if recorder else None
+
+    return replace(controls, toggle_recording=toggle, recording_to=recording_to, save_history=save_history)

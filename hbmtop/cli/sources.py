@@ -1,0 +1,125 @@
+"""Make a monitor from the flags that say what to watch."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.collectors.endpoint import Endpoint
+from hbmtop.monitor.baseline import load_baseline
+from hbmtop.monitor.frame import Finding, Frame
+from hbmtop.monitor.monitor import Monitor
+from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
+from hbmtop.monitor.sources import Sources
+from hbmtop.monitor.target import Target
+from hbmtop.predictor.precisions import precision_name
+from hbmtop.workloads import leftovers
+
+if TYPE_CHECKING:
+    from hbmtop.mock.box import MockBox
+
+
+def parse_gpus(text: str) -> tuple[int, ...]:
+    """`0,1,2,3` or `0-3`."""
+    indexes: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part, re.ASCII)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise UsageError(f"--gpus cannot be {text[:60]!r}.", "Give nvidia-smi's numbers, as 0,1,2,3 or 0-3.")
+        indexes += range(int(match[1]), int(match[2] or match[1]) + 1)
+    if len(set(indexes)) < len(indexes):
+        raise UsageError(f"--gpus {text[:60]} names a GPU twice.", "Name each once.")
+    return tuple(sorted(indexes))
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "model": lambda text: resolve_model(text, download=False),
+    "precision": precision_name,
+    "gpus": parse_gpus,
+    "accelerator": resolve_accelerator,
+    "tp": int,
+}
+
+
+def _targets(urls: Sequence[str], given: dict[str, Sequence[Any] | None]) -> list[Target]:
+    """One for each URL; with no URL, one that stands for every server that is found."""
+    plain = [Endpoint.parse(url).url for url in urls]
+    if twice := next((url for url in plain if plain.count(url) > 1), None):
+        raise UsageError(f"--url {twice} is given twice.", "Name each server once.")
+    targets = [Target(url) for url in urls or [""]]
+    for name, texts in given.items():
+        if texts and len(texts) not in (1, len(targets)):
+            raise UsageError(
+                f"--{name} is given {len(texts)} times, and --url {len(urls)}.",
+                "Give it once for all servers, or once for each --url.",
+            )
+        if values := [_READERS[name](text) for text in texts or ()]:
+            targets = [replace(one, **{name: values[at % len(values)]}) for at, one in enumerate(targets)]
+    return targets
+
+
+def _open_mock(scenario: str | None, real_servers: bool, virtual: bool) -> "MockBox":
+    from hbmtop.mock.box import MockBox
+    from hbmtop.mock.scenarios import SCENARIOS
+
+    if scenario == "list":
+        print("\n".join(f"{name:<22} {each.about}" for name, each in SCENARIOS.items()))
+        raise typer.Exit
+    return MockBox(scenario or (None if real_servers else "healthy"), virtual=virtual and not real_servers)
+
+
+@contextmanager
+def open_monitor(
+    *,
+    url: Sequence[str] | None = None,
+    mock: bool = False,
+    scenario: str | None = None,
+    model: Sequence[str] | None = None,
+    precision: Sequence[str] | None = None,
+    gpus: Sequence[str] | None = None,
+    accelerator: Sequence[str] | None = None,
+    tp: Sequence[int] | None = None,
+    baseline: Path | None = None,
+    interval_s: float = 1.0,
+    gpm: bool = True,
+    settled: bool = False,
+) -> Iterator[Monitor]:
+    """With `settled`, the mock box is played to where its scenario shows, for a look of a few seconds."""
+    if scenario not in (None, "list") and not mock:
+        raise UsageError("--scenario is for the simulated box.", "Add --mock.")
+    given = {"model": model, "precision": precision, "gpus": gpus, "accelerator": accelerator, "tp": tp}
+    targets = _targets(url or (), given)
+    saved = load_baseline(baseline) if baseline else None
+    with ExitStack() as stack:
+        box = stack.enter_context(_open_mock(scenario, bool(url), settled)) if mock or scenario else None
+        monitor = Monitor(
+            targets if url else (),
+            Sources() if box is None else replace(box.sources, processes=None) if url else box.sources,
+            discover=not url,
+            interval_s=interval_s,
+            baseline=saved,
+            gpm=gpm,
+            for_found=targets[0],
+        )
+        stack.callback(monitor.close)
+        for at, message in enumerate(() if mock else leftovers.warnings()):
+            monitor.set_notice(f"leftover {at}", Finding("leftover", "warning", message=message))
+        if box and box.sources.inline:
+            box.fast_forward(monitor.tick)
+        yield monitor
+
+
+def refuse_wrong_flags(frame: Frame) -> None:
+    """Raise if the first frame shows that --gpus or --baseline is for some other box."""
+    for server in frame.servers:
+        if frame.gpus and server.gpus and server.gpus[-1] >= len(frame.gpus):
+            last = len(frame.gpus) - 1
+            raise UsageError(f"There is no GPU {server.gpus[-1]} here.", f"--gpus takes numbers from 0 to {last}.")
+    refusals = [finding for finding in frame.findings if finding.code == "baseline_refused"]
+    if refusals and len(refusals) == len(frame.servers):
+        raise HbmtopError(refusals[0].message, refusals[0].advice)

@@ -1,0 +1,95 @@
+"""`hbmtop watch`: the live view."""
+
+from typing import Annotated
+
+import typer
+
+from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.base.files import check_writable
+from hbmtop.cli import options
+from hbmtop.cli.live import View, open_recorder, show
+from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.collectors.nvml import NO_ANSWER
+from hbmtop.monitor.frame import Frame
+from hbmtop.monitor.session import Session
+
+_TRY_MOCK = "Pass --url for a server elsewhere, or try the simulated box: hbmtop --mock"
+
+
+def command(
+    url: options.Url = None,
+    mock: options.Mock = False,
+    scenario: options.Scenario = None,
+    record: options.Record = None,
+    overwrite: options.Overwrite = False,
+    rotate: options.Rotate = False,
+    interval: options.MaybeInterval = None,
+    duration: options.Duration = None,
+    once: options.Once = False,
+    plain: options.Plain = False,
+    json: options.Json = False,
+    ascii: options.Ascii = False,
+    model: options.ModelOpt = None,
+    precision: options.PrecisionOpt = None,
+    gpus: options.GpusOpt = None,
+    accelerator: options.AcceleratorOpt = None,
+    tp: options.TpOpt = None,
+    baseline: options.BaselineOpt = None,
+    no_gpm: options.NoGpm = False,
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="URL", help="Watch a fleet, through the Prometheus that scrapes it.")
+    ] = None,
+    filter: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="With --prometheus, show only rows that hold this text.")
+    ] = None,
+) -> None:
+    """Watch GPUs and vLLM servers beside what they should deliver."""
+    view = View.choose(plain or (once and not json), json, ascii)
+    if prometheus is not None:
+        if any((url, mock, scenario, record, rotate, model, precision, gpus, accelerator, tp, baseline, no_gpm)):
+            raise UsageError("--prometheus takes no flag that describes or records one box.", "Give those to export.")
+        from hbmtop.cli.fleet import watch_fleet
+
+        watch_fleet(prometheus, view, interval_s=interval, duration_s=duration, once=once, filter=filter)
+        return
+    if filter is not None:
+        raise UsageError("--filter is for the fleet view.", "Add --prometheus URL.")
+    if record and not rotate:
+        check_writable(record, overwrite=overwrite)
+    with open_monitor(
+        url=url,
+        mock=mock,
+        scenario=scenario,
+        model=model,
+        precision=precision,
+        gpus=gpus,
+        accelerator=accelerator,
+        tp=tp,
+        baseline=baseline,
+        interval_s=interval or 1.0,
+        gpm=not no_gpm,
+        settled=once,
+    ) as monitor:
+        session = Session(monitor, duration_s=duration, once=once)
+        frame = session.first_frame()
+        refuse_wrong_flags(frame)
+        if once or monitor.gpu_error is not NO_ANSWER:  # a driver that is only slow to start is waited for
+            _refuse_nothing(frame, monitor.gpu_error)
+        session.recorder = open_recorder(record, overwrite, rotate)
+        show(session, view)
+
+
+def _refuse_nothing(frame: Frame, gpu_error: HbmtopError | None) -> None:
+    if frame.gpus or frame.servers or not gpu_error:
+        return
+    hidden = [f"{one.message} {one.advice}" for one in frame.findings if one.code == "server_not_located"]
+    raise HbmtopError(
+        "\n".join(
+            (
+                "There is nothing to watch.",
+                f"{gpu_error.message} {gpu_error.hint}",
+                *(hidden or ["No vLLM runs on this host."]),
+            )
+        ),
+        _TRY_MOCK,
+    )

@@ -1,0 +1,49 @@
+"""CPU use, of the host and of one server's processes, from counters that only rise."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from hbmtop.collectors import host
+from hbmtop.collectors.processes import Usage
+from hbmtop.monitor.frame import System
+from hbmtop.monitor.rates import ratio, rounded
+
+_CLOCK_EVERY_S = 10.0
+_USAGE_READINGS = 4
+
+
+class HostMeter:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._cores = clock, host.cpu_cores()
+        self._last: host.HostReading | None = None
+        self._clock_mhz: int | None = None
+        self._clock_at_s = float("-inf")
+
+    def read(self) -> System:
+        try:
+            now = host.read_host()
+        except (OSError, ValueError):
+            return System()
+        if self._clock() - self._clock_at_s >= _CLOCK_EVERY_S:
+            self._clock_mhz, self._clock_at_s = host.cpu_clock_mhz(), self._clock()
+        last, self._last = self._last, now
+        share = ratio(now.busy_s - last.busy_s, now.total_s - last.total_s, 100) if last else None
+        share = None if share is None else rounded(min(100.0, max(0.0, share)), 1)
+        return System(share, self._cores, self._clock_mhz, now.ram_used_bytes, now.ram_total_bytes)
+
+
+class UsageMeter:
+    def __init__(self) -> None:
+        self._readings: deque[tuple[Usage, float]] = deque(maxlen=_USAGE_READINGS)
+
+    def add(self, usage: Usage, at_s: float) -> dict[str, Any]:
+        """The frame's values, over the last few readings."""
+        self._readings.append((usage, at_s))
+        first, first_s = self._readings[0]
+        used = [now - first.cpu_s[pid] for pid, now in usage.cpu_s.items() if first.cpu_s.get(pid, now + 1) <= now]
+        values = {"engine_cpu_pct": rounded(ratio(max(used, default=None), at_s - first_s, 100), 1)}
+        if first.periods is not None and usage.periods is not None and usage.periods > first.periods:
+            throttled = max(0, (usage.throttled_periods or 0) - (first.throttled_periods or 0))
+            values["cpu_throttled_pct"] = rounded(100 * throttled / (usage.periods - first.periods), 1)
+        return values

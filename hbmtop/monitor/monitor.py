@@ -1,0 +1,189 @@
+"""One tick: read every source within a deadline, and put the frame together."""
+
+import socket
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from hbmtop import __version__
+from hbmtop.base.errors import HbmtopError
+from hbmtop.collectors.discovery import Discovery
+from hbmtop.collectors.processes import LocalServer
+from hbmtop.collectors.vllm_flags import flags_text
+from hbmtop.monitor.baseline import Baseline
+from hbmtop.monitor.cpu import HostMeter
+from hbmtop.monitor.facts import Facts
+from hbmtop.monitor.frame import Event, Finding, Frame, Gpu, Meta, Server, System
+from hbmtop.monitor.gpus import GpuWatch
+from hbmtop.monitor.judge import Judge
+from hbmtop.monitor.placement import memory_split
+from hbmtop.monitor.point import Point
+from hbmtop.monitor.polling import Job, Poller
+from hbmtop.monitor.rates import ratio
+from hbmtop.monitor.roster import Roster
+from hbmtop.monitor.servers import ServerWatch
+from hbmtop.monitor.sources import Sources
+from hbmtop.monitor.target import Target
+from hbmtop.predictor.setup import setup_to_dict
+
+_SCAN_EVERY_S, _SCAN_SOON_S = 5.0, 1.0
+_FIRST_WAIT_S = 0.6
+_NO_DRIVER_LIBRARY = "libnvidia-ml"
+
+
+class Monitor:
+    """`tick` belongs to one thread; the methods that set or add something may be called from any."""
+
+    def __init__(
+        self,
+        targets: Sequence[Target] = (),
+        sources: Sources = Sources(),  # noqa: B008 (frozen)
+        *,
+        discover: bool = True,
+        interval_s: float = 1.0,
+        baseline: Baseline | None = None,
+        gpm: bool = True,
+        for_found: Target = Target(""),  # noqa: B008 (frozen)
+    ) -> None:
+        self.interval_s, self.sources = interval_s, sources
+        self._processes = processes = sources.processes or Discovery()
+        self._poller = Poller(sources.clock, inline=sources.inline)
+        self._gpus = GpuWatch(sources.nvml, sources.clock, stale_s=1 + 1.5 * max(1.0, interval_s), gpm=gpm)
+        self._roster = Roster(
+            lambda target: ServerWatch(target, sources, processes, baseline), for_found if discover else None
+        )
+        self._roster.set_targets(targets)
+        self._scan = Job(processes.scan, _SCAN_EVERY_S)
+        self._host = Job(HostMeter(sources.clock).read, 1.0)
+        self._local: list[LocalServer] = []
+        self._system = System()
+        self.judge = Judge()
+        self._new_targets: deque[Sequence[Target]] = deque()
+        self._events: deque[Event] = deque()
+        self._points: deque[Point] = deque()
+        self._notices: dict[str, Finding] = {}
+        self._run: dict[str, Any] | None = None
+        self._meta: tuple[Any, Meta] = (None, Meta())
+        self._ticks, self._started_s = 0, 0.0
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        self._new_targets.append(tuple(targets))
+
+    def note(self, event: Event) -> None:
+        self._events.append(event)
+
+    def add_point(self, point: Point) -> None:
+        self._points.append(point)
+
+    def set_run(self, settings: Mapping[str, Any]) -> None:
+        self._run = dict(settings)
+
+    def set_notice(self, key: str, finding: Finding | None) -> None:
+        if finding:
+            self._notices[key] = finding
+        else:
+            self._notices.pop(key, None)
+
+    @property
+    def gpu_error(self) -> HbmtopError | None:
+        return self._gpus.error
+
+    def close(self) -> None:
+        """Leaves NVML as it is: shutting it down while a call is stuck would hang."""
+        self._poller.close()
+        for watch in self._roster.watches:
+            watch.close()
+
+    def tick(self, wait_s: float | None = None) -> Frame:
+        """A source that takes longer than `wait_s` is shown as it last was, with its age."""
+        self._read(wait_s or (min(0.5, self.interval_s / 2) if self._ticks else _FIRST_WAIT_S))
+        now_s, watches = self.sources.clock(), self._roster.watches
+        self._started_s = self._started_s if self._ticks else now_s
+        gpus = self._gpus.collect(now_s, self._processes.name)
+        rows = [watch.row(now_s, 3 + max(1.0, 1.5 * self.interval_s), gpus) for watch in watches]
+        servers = tuple(server for server, _ in rows)
+        _place_servers(gpus, watches, servers)
+        frame = Frame(
+            datetime.fromtimestamp(self.sources.wall(), timezone.utc).isoformat("T", "milliseconds")[:-6] + "Z",
+            self._ticks,
+            round(now_s - self._started_s, 3),
+            self._current_meta(watches),
+            tuple(Gpu(**values) for values in gpus),
+            servers,
+            self._system,
+            events=tuple(self._events.popleft() for _ in range(len(self._events))),
+            points=tuple(self._points.popleft() for _ in range(len(self._points))),
+        )
+        self._ticks += 1
+        settled = all(watch.local or watch.named for watch in watches) and all(s.status != "starting" for s in servers)
+        self._scan.every_s = _SCAN_EVERY_S if settled else _SCAN_SOON_S
+        return self.judge.judge(frame, Facts({server.url: facts for server, facts in rows}, self._all_notices()))
+
+    def _read(self, wait_s: float) -> None:
+        """In three rounds, since each finds what the next one reads. Most ticks have work only in the second."""
+        clock, roster = self.sources.clock, self._roster
+        while self._new_targets:
+            roster.set_targets(self._new_targets.popleft())
+            self._scan.again()
+        deadline_s = clock() + wait_s
+        self._poller.run([self._scan, self._gpus.driver_job], wait_s * 0.6)
+        if scan := self._scan.take():
+            self._local = scan[0]
+            roster.match(self._local, clock())
+        jobs = [job for watch in roster.watches for job in watch.jobs()]
+        self._poller.run([*self._gpus.jobs(), self._host, *jobs], max(deadline_s - clock(), wait_s * 0.4))
+        if host := self._host.take():
+            self._system = host[0]
+        for watch in roster.watches:
+            watch.take_scrape()
+        if not self._ticks:  # a reply may tell which process a named server is
+            roster.match(self._local, clock())
+        self._poller.run([job for watch in roster.watches for job in watch.inspection_jobs()], wait_s * 0.4)
+
+    def _current_meta(self, watches: Sequence[ServerWatch]) -> Meta:
+        """The same object for as long as nothing in it changes."""
+        setups = {watch.url: watch.derived.setup for watch in watches if watch.derived.setup}
+        flags = {watch.url: watch.inspection.flags for watch in watches if watch.inspection.flags}
+        inputs = setups, flags, self._gpus.driver_version, self._run
+        if inputs != self._meta[0]:
+            meta = Meta(
+                host=socket.gethostname(),
+                simulated=self.sources.simulated,
+                hbmtop_version=__version__,
+                driver_version=self._gpus.driver_version,
+                interval_s=float(self.interval_s),
+                setups={url: setup_to_dict(setup) for url, setup in setups.items()},
+                flags={url: flags_text(each) for url, each in flags.items()},
+                run=self._run,
+            )
+            self._meta = inputs, meta
+        return self._meta[1]
+
+    def _all_notices(self) -> tuple[Finding, ...]:
+        notices = [_notice("server_not_located", "info", problem) for problem in self._roster.problems]
+        if error := self._gpus.error:  # a host with no NVIDIA library is not broken
+            notices.append(_notice("no_driver", "info" if _NO_DRIVER_LIBRARY in error.message else "warning", error))
+        for watch in self._roster.watches:
+            if watch.refusal:
+                notices.append(_notice("baseline_refused", "warning", watch.refusal, watch.url))
+        return (*notices, *self._notices.copy().values())
+
+
+def _notice(code: str, severity: str, error: HbmtopError, url: str | None = None) -> Finding:
+    return Finding(code, severity, url=url, message=error.message, advice=error.hint)
+
+
+def _place_servers(gpus: list[dict[str, Any]], watches: Sequence[ServerWatch], servers: Sequence[Server]) -> None:
+    """Add to each GPU's values its server, and what fills its memory."""
+    for watch, server in zip(watches, servers, strict=True):
+        kv_share = ratio(server.kv_used_tokens, server.kv_capacity_tokens)
+        dram_pct = watch.activity.expectation.dram_pct if watch.activity and server.engines else None
+        for gpu in (gpus[index] for index in server.gpus if index < len(gpus) and "url" not in gpus[index]):
+            gpu["url"] = server.url
+            if "status" not in gpu:
+                gpu |= memory_split(gpu, watch.pids, watch.derived.setup, kv_share) | {"dram_estimate_pct": dram_pct}
+    if all(server.gpus or server.status == "down" for server in servers):  # else the memory may be a server's
+        for gpu in gpus:
+            if "url" not in gpu:
+                gpu["other_bytes"] = gpu.get("memory_used_bytes")

@@ -1,0 +1,116 @@
+"""Run reads that may block for ever, without letting one hold up the rest or threads pile up."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_PATIENCE_S = 0.04  # with no read ending for this long, more workers start
+_EARLY = 0.15  # share of its period by which a job may run early, since ticks jitter
+
+
+class Job(Generic[T]):
+    """A read that is repeated. It is never started again while it is still running."""
+
+    def __init__(self, read: Callable[[], T], every_s: float = 0.0, *, awaited: bool = True) -> None:
+        self.read, self.every_s, self.awaited = read, every_s, awaited
+        self.started_s = float("-inf")
+        self.busy = False
+        self._ended: tuple[T, float] | None = None
+        self._error: Exception | None = None
+
+    def due(self, now_s: float) -> bool:
+        return not self.busy and now_s - self.started_s >= self.every_s * (1 - _EARLY)
+
+    def again(self) -> None:
+        self.started_s = float("-inf")
+
+    def take(self) -> tuple[T, float] | None:
+        """The result that has come since the last call, with its time. A bug in the read is raised here."""
+        if self.busy:
+            return None
+        ended, error, self._ended, self._error = self._ended, self._error, None, None
+        if error:
+            raise error
+        return ended
+
+    def run(self, clock: Callable[[], float]) -> None:
+        try:
+            self._ended = self.read(), clock()
+        except Exception as error:
+            self._error = error
+        self.busy = False
+
+
+class Poller:
+    """One daemon thread takes the jobs in turn; waking a thread for each would cost more than the reads do."""
+
+    def __init__(self, clock: Callable[[], float], *, inline: bool = False) -> None:
+        self._clock, self._inline = clock, inline
+        self._lock = threading.Lock()
+        self._work, self._done = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._queue: deque[Job[Any]] = deque()
+        self._awaited: set[Job[Any]] = set()
+        self._workers = self._ends = 0
+        self._idle = self._closed = False
+
+    def run(self, jobs: Iterable[Job[Any]], wait_s: float) -> None:
+        """Start the jobs that are due, and wait for them, though for no longer than `wait_s`."""
+        now_s = self._clock()
+        due = sorted((job for job in jobs if job.due(now_s)), key=lambda job: not job.awaited)
+        for job in due:
+            job.started_s, job.busy = now_s, True
+            if self._inline:
+                job.run(self._clock)
+        if self._inline or not due:
+            return
+        deadline = time.monotonic() + wait_s
+        with self._lock:
+            self._queue.extend(due)
+            self._awaited = {job for job in due if job.awaited}
+            self._add_workers(1)
+            while self._awaited and not self._closed and (left_s := deadline - time.monotonic()) > 0:
+                ends = self._ends
+                if not self._done.wait(min(left_s, _PATIENCE_S)) and self._ends - ends < 4:
+                    self._add_workers(self._workers)
+            if self._awaited:
+                self._add_workers(len(self._queue))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._queue.clear()
+            self._work.notify_all()
+            self._done.notify_all()
+
+    def _add_workers(self, most: int) -> None:
+        wanted = min(most, len(self._queue))
+        if wanted and self._idle:
+            self._idle, wanted = False, wanted - 1
+            self._work.notify()
+        for _ in range(wanted):
+            self._workers += 1
+            threading.Thread(target=self._serve, name="hbmtop-read", daemon=True).start()
+
+    def _serve(self) -> None:
+        job = None
+        while job := self._next(job):
+            job.run(self._clock)
+
+    def _next(self, ended: Job[Any] | None) -> Job[Any] | None:
+        with self._lock:
+            if ended in self._awaited:
+                self._ends += 1
+                self._awaited.discard(ended)
+                if not self._awaited:
+                    self._done.notify()
+            while not self._queue:
+                if self._idle or self._closed:
+                    self._workers -= 1
+                    return None
+                self._idle = True
+                self._work.wait()
+            return self._queue.popleft()

@@ -1,0 +1,198 @@
+"""One watched server: its reads, its setup, and its row of the frame."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.collectors.endpoint import Endpoint
+from hbmtop.collectors.http import Client, HttpError
+from hbmtop.collectors.processes import LocalServer, Processes, Usage
+from hbmtop.collectors.vllm import ServerReading, VllmCollector
+from hbmtop.monitor.activity import Activity, life_of
+from hbmtop.monitor.baseline import Baseline, Fit
+from hbmtop.monitor.cpu import UsageMeter
+from hbmtop.monitor.facts import ServerFacts
+from hbmtop.monitor.frame import Server
+from hbmtop.monitor.placement import GpuValues, gpus_of, hardware_of
+from hbmtop.monitor.polling import Job
+from hbmtop.monitor.setups import Derived, Hardware, Inspection, derive, inspect, live_settings
+from hbmtop.monitor.sources import Sources
+from hbmtop.monitor.speed import WINDOW_S
+from hbmtop.monitor.target import Target
+from hbmtop.predictor.step import step_model
+
+_TIMEOUT_S = 5.0
+_DOWN_AFTER_S = 30.0  # of failed scrapes, where the server still takes connections
+_INSPECT_AGAIN_S = 30.0  # a model's config may still be downloading
+_NO_REPLY_YET = HbmtopError("The server has not answered yet.")
+_SLOW_REPLY = HbmtopError("The server has not answered the last scrape.", "It may be overloaded or stopped.")
+_ENDED = HttpError("The server's process has ended.", "See its log, and start it again.", refused=True)
+_SEVERAL = HbmtopError("This address serves several models, so it is a router.", "Give each vLLM as its own --url.")
+_NO_CONSTANTS = HbmtopError(
+    "No measurements back an expected value on this accelerator.",
+    "Save a baseline at this load with hbmtop run --save-baseline FILE, and pass --baseline FILE.",
+)
+
+
+class ServerWatch:
+    def __init__(self, target: Target, sources: Sources, processes: Processes, baseline: Baseline | None) -> None:
+        self.target, self.endpoint = target, Endpoint.parse(target.url)
+        self.url = self.endpoint.url
+        self.named = True  # by the user; else it is scraped only while its process lives
+        self.local: LocalServer | None = None
+        self.gpus: tuple[int, ...] = ()
+        self.reading: ServerReading | None = None
+        self.derived = Derived()
+        self.inspection = Inspection()
+        self.refusal: HbmtopError | None = None  # of the baseline
+        self.activity: Activity | None = None
+        self._simulated, self._processes, self._baseline = sources.simulated, processes, baseline
+        self._client = Client(self.endpoint, os.environ.get("VLLM_API_KEY"), _TIMEOUT_S)
+        get = partial(sources.get, self.url) if sources.get else self._client.get
+        self._scrape = Job(VllmCollector(get, sources.clock).read, 1.0)
+        self._usage: Job[Usage | None] = Job(self._read_usage, 1.0)
+        self._inspect: Job[tuple[Any, Inspection]] = Job(self._read_files, float("inf"))
+        self._inspected: Any = None
+        self._usage_meter, self._cpu = UsageMeter(), dict[str, Any]()
+        self._hardware = Hardware()
+        self._derived_from: Any = None
+        self._fit: Fit | None = None
+        self._fresh = self._answered = False
+        self._good_at_s: float | None = None
+        self._work_s = self._busy_s = 0.0
+
+    def close(self) -> None:
+        if not self._scrape.busy:
+            self._client.close()
+
+    def set_local(self, local: LocalServer | None) -> None:
+        if local and local.pid != (self.local.pid if self.local else None):
+            self._answered = self._answered and self.local is None and self.named and local.listening
+        self.local = local
+
+    @property
+    def pids(self) -> frozenset[int]:
+        return self.local.pids if self.local else frozenset()
+
+    def jobs(self) -> list[Job[Any]]:
+        return [self._usage, self._scrape] if self.local else [self._scrape] if self.named else []
+
+    def _read_usage(self) -> Usage | None:
+        local = self.local
+        return self._processes.usage(local) if local else None
+
+    def _inspection_key(self) -> Any:
+        return self.local and (self.local.pid, self.local.argv), self.reading and self.reading.model_root
+
+    def _read_files(self) -> tuple[Any, Inspection]:
+        key, reading = self._inspection_key(), self.reading or ServerReading(0.0)
+        return key, inspect(self.local, reading.model_root, reading.models_error)
+
+    def take_scrape(self) -> None:
+        if ended := self._scrape.take():
+            self.reading, self._fresh = ended[0], True
+            if not isinstance(self.reading.error, HttpError):
+                self._good_at_s, self._answered = ended[1], True
+
+    def inspection_jobs(self) -> list[Job[Any]]:
+        """Call it after `take_scrape`, since the reply may name the model."""
+        if not self.local and (not self.reading or isinstance(self.reading.error, HttpError)):
+            return []
+        if self._inspected != self._inspection_key():
+            self._inspect.again()
+        self._inspect.every_s = float("inf") if self.inspection.model else _INSPECT_AGAIN_S
+        return [self._inspect]
+
+    def row(self, now_s: float, stale_s: float, gpus: Sequence[GpuValues]) -> tuple[Server, ServerFacts]:
+        self.gpus = self.target.gpus or gpus_of(self.pids, gpus, self.gpus)
+        own = [gpus[index] for index in self.gpus if index < len(gpus)]
+        reading = self.reading or ServerReading(now_s, _NO_REPLY_YET)
+        self._update_setup(reading, own)
+        restarted = self._update_activity(reading, stale_s)
+        if (usage := self._usage.take()) and usage[0]:
+            self._cpu = self._usage_meter.add(usage[0], usage[1])
+        age_s = None if self._good_at_s is None else round(max(0.0, now_s - self._good_at_s), 1)
+        status, error = self._state(reading, age_s, stale_s)
+        activity = self.activity if status == "unknown" and not error else None
+        watts = [gpu.get("power_w") for gpu in own]
+        model = self.target.model or self.inspection.model
+        server = Server(
+            self.url,
+            reading.served_name or (model.name if model else None),
+            self.gpus,
+            status,
+            age_s,
+            power_w=round(sum(filter(None, watts)), 1) if watts and None not in watts else None,
+            precision=self.derived.precision,
+            tp=self.derived.tp,
+            engine_version=reading.version,
+            **(self._cpu if self.local and status != "down" else {}),
+            **(activity.values if activity else {}),
+        )
+        return server, self._facts(server, error, activity, restarted)
+
+    def _state(self, reading: ServerReading, age_s: float | None, stale_s: float) -> tuple[str, HbmtopError | None]:
+        error = reading.error if self.local or self.named else _ENDED
+        if isinstance(error, HttpError) or error is _NO_REPLY_YET:
+            if not self._answered and (self.target.pid or (self.local and not self.local.listening)):
+                return "starting", error
+            refused = isinstance(error, HttpError) and (error.refused or age_s is None or age_s > _DOWN_AFTER_S)
+            return "down" if refused else "stale", error
+        return ("stale", _SLOW_REPLY) if age_s is None or age_s > stale_s else ("unknown", error)
+
+    def _update_setup(self, reading: ServerReading, own: Sequence[GpuValues]) -> None:
+        if ended := self._inspect.take():
+            self._inspected, self.inspection = ended[0]
+        if not reading.engines and self.derived.setup:
+            return
+        self._hardware = hardware_of(own, self._hardware)
+        inputs = self.target, self.inspection, self._hardware, len(reading.engines) or 1, live_settings(reading)
+        if (inputs, reading.models) == self._derived_from:
+            return
+        self._derived_from = inputs, reading.models
+        self.derived = derive(*inputs) if reading.models == 1 else Derived(unknown=(_SEVERAL,))
+        self._fit = self.refusal = None
+        if self._baseline and self.derived.setup:
+            try:
+                self._fit = self._baseline.fit_for(self.derived.setup, self._simulated)
+            except HbmtopError as error:
+                self.refusal = error.with_traceback(None)
+
+    def _update_activity(self, reading: ServerReading, stale_s: float) -> bool:
+        """Whether the server has restarted."""
+        fresh, self._fresh, before = self._fresh, False, self.activity
+        if not fresh or not reading.engines:
+            return False
+        if (
+            not self.activity
+            or self.activity.life != life_of(reading)
+            or reading.at_s - self.activity.at_s > WINDOW_S + stale_s
+        ):
+            self.activity = Activity(reading)
+        work = self.activity.add(reading, self.derived.setup, self._fit)
+        if factor := self.activity.expectation.time_factor:
+            self._work_s += work.total_s * factor
+            self._busy_s += work.busy_s
+        return before is not None and before.life[0] != reading.restarts
+
+    def _facts(self, row: Server, error: HbmtopError | None, activity: Activity | None, restarted: bool) -> ServerFacts:
+        setup, unknown = self.derived.setup, self.derived.unknown
+        loaded = row.roof_tokens_per_s is not None and row.expected_tokens_per_s is None
+        if setup and not step_model(setup).has_expected and (loaded or not self._fit):
+            unknown = (_NO_CONSTANTS,)
+        return ServerFacts(
+            setup=setup,
+            unknown=unknown,
+            error=error,
+            pids=self.pids,
+            flags=self.inspection.flags or {},
+            slow_below=activity.expectation.slow_below if activity else None,
+            withheld=activity.expectation.withheld if activity else None,
+            work_s=self._work_s,
+            busy_s=self._busy_s,
+            quiet_s=activity.quiet_s if activity else (),
+            output_len_tokens=activity.output_len if activity else None,
+            restarted=restarted,
+        )

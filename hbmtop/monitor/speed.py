@@ -1,0 +1,193 @@
+"""Speed: the time that the predictor allows for the work really done, over the time that the engine was busy.
+
+vLLM's counters move late and in lumps, which is the reason for each special case here. docs/findings.md has the rule.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hbmtop.collectors.vllm_metrics import EngineReading
+from hbmtop.predictor.setup import Setup, scheduler_limits
+from hbmtop.predictor.step import step_model
+
+WINDOW_S = 10.0
+_LONGEST_OPEN_S = 30.0
+_UNCOUNTED_KV_TOKENS = 2000
+_AFTER_PRESSURE_S = 30.0
+_PRESSURE_KV_USAGE = 0.9
+_LEAST_BUSY_S = 2.0
+_LEAST_LATER_OUTPUTS = 8  # for each request
+_NEEDED = ("generation_tokens", "prompt_tokens", "steps", "first_tokens", "ttft_sum_s", "later_outputs", "itl_sum_s")
+
+
+class Work(NamedTuple):
+    """Sums over a stretch of time. Those from `weights_s` on are predicted, and 0 where the setup is unknown."""
+
+    span_s: float = 0.0
+    busy_s: float = 0.0
+    unqueued_s: float = 0.0  # of the span, with no queue
+    steps: float = 0.0
+    first_tokens: float = 0.0
+    later_outputs: float = 0.0
+    context_tokens: float = 0.0  # summed over later outputs
+    weights_s: float = 0.0
+    kv_s: float = 0.0
+    arithmetic_s: float = 0.0
+    prefill_s: float = 0.0
+    allreduce_s: float = 0.0
+    offload_s: float = 0.0
+    overhead_s: float = 0.0
+    total_s: float = 0.0
+    roof_s: float = 0.0
+    bytes_read: float = 0.0
+    flops: float = 0.0
+
+
+_PREDICTED = Work._fields[Work._fields.index("weights_s") :]
+
+
+def total(works: Iterable[Work]) -> Work:
+    return Work(*map(sum, zip(*works, strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    work: Work
+    withheld: str | None  # why it gives no speed
+
+
+def gain(before: EngineReading, after: EngineReading, counter: str) -> float:
+    first, last = getattr(before, counter), getattr(after, counter)
+    return 0.0 if first is None or last is None else max(0.0, float(last - first))
+
+
+def kv_tokens(engine: EngineReading) -> float:
+    return (engine.kv_usage or 0.0) * (engine.kv_capacity_tokens or 0)
+
+
+class EngineMeter:
+    """Turns one engine's readings into work done and busy time. After a restart, make a new one."""
+
+    def __init__(self) -> None:
+        self.last: EngineReading | None = None
+        self.prompt_len: float | None = None  # mean of recent requests
+        self.output_len: float | None = None
+        self.quiet_s = 0.0
+        self._opened: tuple[float, EngineReading] | None = None
+        self._closed: deque[tuple[float, Work]] = deque()
+        self._now_s = self._moved_s = 0.0
+        self._pressure_s = -math.inf
+        self._unused_s = 0.0
+        self._queued = False
+        self._lacks: str | None = None
+
+    def add(self, at_s: float, engine: EngineReading, setup: Setup | None) -> Work | None:
+        """Take a reading, and return the work of the interval that it closes, if that counts."""
+        self._follow(at_s, engine)
+        self._lacks = next((name for name in _NEEDED if getattr(engine, name) is None), None)
+        while self._closed and self._closed[0][0] <= at_s - WINDOW_S + 0.5:
+            self._closed.popleft()
+        if self._lacks or self._opened is None:
+            self._open(at_s, engine)
+            return None
+        opened_s, before = self._opened
+        self._queued &= bool(engine.waiting)
+        if at_s <= opened_s or (at_s - opened_s < _LONGEST_OPEN_S and _prompt_in_hand(before, engine)):
+            return None
+        work = self._work(before, engine, at_s - opened_s, setup)
+        self._unused_s = max(0.0, work.span_s - work.busy_s)
+        self._open(at_s, engine)
+        if opened_s - self._pressure_s < _AFTER_PRESSURE_S:
+            return None
+        self._closed.append((at_s, work))
+        return work
+
+    def window(self) -> Window:
+        work = total(work for _, work in self._closed)
+        withheld = None
+        if self._lacks:
+            withheld = f"the server gives no figure for {self._lacks.removesuffix('_s').replace('_', ' ')}"
+        elif self._now_s - self._pressure_s < _AFTER_PRESSURE_S:
+            withheld = "the KV pool is full, and vLLM does not count the work that it does again after a preemption"
+        elif work.busy_s < _LEAST_BUSY_S:
+            withheld = f"the engine was busy for under {_LEAST_BUSY_S:g} s of the last {WINDOW_S:g}"
+        elif work.later_outputs < _LEAST_LATER_OUTPUTS * work.first_tokens and work.unqueued_s:
+            withheld = "outputs are too short to time"
+        return Window(work, withheld)
+
+    def context(self, engine: EngineReading) -> float | None:
+        """A shared prefix is stored once, but every request reads it."""
+        stored = kv_tokens(engine) / engine.running if engine.running else 0.0
+        return max(stored, self.prompt_len or 0.0) or None
+
+    def _open(self, at_s: float, engine: EngineReading) -> None:
+        self._opened, self._queued = None if self._lacks else (at_s, engine), bool(engine.waiting)
+
+    def _follow(self, at_s: float, engine: EngineReading) -> None:
+        last, self.last, self._now_s = self.last, engine, at_s
+        if last is None:  # until requests come, those since the server's start are the best guide
+            zero = dict.fromkeys(("prompt_tokens", "first_tokens", "finished_tokens", "finished_requests"), 0.0)
+            self._follow_lengths(EngineReading("", **zero), engine)  # type: ignore[arg-type]
+        else:
+            self._follow_lengths(last, engine)
+        active = (engine.running or engine.waiting) and engine.generation_tokens is not None
+        if last is None or not active or _progress(last) != _progress(engine) or not (last.running or last.waiting):
+            self._moved_s = at_s
+        self.quiet_s = at_s - self._moved_s
+        queue_for_kv = engine.waiting and (engine.kv_usage or 0) > _PRESSURE_KV_USAGE
+        if queue_for_kv or (last and gain(last, engine, "preemptions")):
+            self._pressure_s = at_s
+            self._closed.clear()
+
+    def _follow_lengths(self, last: EngineReading, engine: EngineReading) -> None:
+        self.prompt_len = _blend(self.prompt_len, *(gain(last, engine, n) for n in ("prompt_tokens", "first_tokens")))
+        tokens, requests = gain(last, engine, "finished_tokens"), gain(last, engine, "finished_requests")
+        self.output_len = _blend(self.output_len, tokens, requests, engine.running)
+
+    def _work(self, before: EngineReading, after: EngineReading, span_s: float, setup: Setup | None) -> Work:
+        _, prompts, steps, firsts, ttft_s, laters, itl_s = (gain(before, after, name) for name in _NEEDED)
+        cached = min(prompts, gain(before, after, "cached_tokens"))
+        busy_s = ttft_s + (min(steps, laters) * itl_s / laters if laters else 0.0)
+        busy_s = min(busy_s, span_s + (self._unused_s if firsts == 1 else 0.0))
+        contexts = [found for end in (before, after) if end.running and (found := self.context(end))]
+        context = sum(contexts) / len(contexts) if contexts else self.prompt_len or 0.0
+        predicted = [0.0] * len(_PREDICTED)
+        if setup and steps:
+            # The computed prompt tokens are packed into the fewest steps. Steps that gave no output were not counted.
+            room = max(1.0, scheduler_limits(setup)[1] - laters / steps)
+            mixed = math.ceil((prompts - cached) / room)
+            steps = max(steps, mixed)
+            drafts = gain(before, after, "draft_tokens") / laters if laters else 0.0
+            attended = (prompts + cached) / 2 / firsts if firsts else context / 2
+            for count, chunk in ((mixed, (prompts - cached) / (mixed or 1)), (steps - mixed, 0.0)):
+                if count:
+                    step = step_model(setup).step(laters / steps, context, chunk, attended if chunk else 0.0, drafts)
+                    predicted = [
+                        so_far + count * getattr(step, n) for so_far, n in zip(predicted, _PREDICTED, strict=True)
+                    ]
+        return Work(
+            span_s, busy_s, 0.0 if self._queued else span_s, steps, firsts, laters, context * laters, *predicted
+        )
+
+
+def _progress(engine: EngineReading) -> tuple[float | None, ...]:
+    return engine.generation_tokens, engine.prompt_tokens, engine.steps, engine.kv_usage
+
+
+def _prompt_in_hand(before: EngineReading, after: EngineReading) -> bool:
+    """A prompt is counted only at its first token, so an interval stays open while one is being computed."""
+    counted = gain(before, after, "prompt_tokens") + gain(before, after, "generation_tokens")
+    return bool(after.running) and (
+        not counted or kv_tokens(after) - kv_tokens(before) > counted + _UNCOUNTED_KV_TOKENS
+    )
+
+
+def _blend(mean: float | None, tokens: float, requests: float, memory: float | None = None) -> float | None:
+    """A mean that remembers about `memory` requests, or 8."""
+    if not requests:
+        return mean
+    weight = 1.0 if mean is None else min(1.0, requests / max(8.0, memory or 0.0))
+    return (mean or 0.0) * (1 - weight) + tokens / requests * weight

@@ -1,0 +1,82 @@
+"""A frame as plain text, for logs, pipes and terminals that can do nothing more."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hbmtop.base.text import inert
+from hbmtop.base.units import DASH, compact, count, duration, gib, number, rate
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Frame, Gpu, Server
+from hbmtop.outputs.grid import grid
+from hbmtop.outputs.verdict import verdict_lines, verdicts
+
+_GPU_HEADINGS = ("GPU", "NAME", "SERVER", "HBM GiB", "MEM MHz", "SM MHz", "BUSY", "BW", "W", "C", "")
+_LEFT = (1, 2, 10)
+_SHOWN = ("memory_used_bytes", "memory_clock_mhz", "sm_clock_mhz", "gpu_util_pct", "power_w", "temperature_c")
+
+
+def render(frame: Frame) -> str:
+    """Without the last line's end."""
+    system = frame.system
+    ram = f"{gib(system.ram_used_bytes, 0)}/{gib(system.ram_total_bytes, 0)} GiB"
+    host = f"CPU {number(system.cpu_pct, 0, '%')}  RAM {ram}"
+    lines = [f"hbmtop{'  SIMULATED' if frame.meta.simulated else ''}  {frame.meta.host}  {frame.time}  {host}"]
+    servers = {server.url: server for server in frame.servers}
+    for verdict in verdicts(frame):
+        figures = _server_lines(servers[verdict.url]) if verdict.url in servers else ()
+        lines += verdict_lines(replace(verdict, details=(*verdict.details, *figures)))
+    if frame.gpus:
+        lines += grid([_GPU_HEADINGS, *map(_gpu_cells, frame.gpus)], _LEFT)
+        lines += _reasons(frame.gpus)
+    lines += [f"event: {event.message}" for event in frame.events if event.change == "happened"]
+    return "\n".join(map(inert, lines))
+
+
+def _server_lines(server: Server) -> Iterator[str]:
+    if server.running is None and server.tokens_per_s is None:
+        return
+    expected = rate(server.expected_tokens_per_s)
+    if server.expected_tokens_per_s is not None:
+        marks = ", extrapolated" if server.extrapolated else ", baseline" if server.baseline else ""
+        expected += f" ({rate(server.expected_low_tokens_per_s)} to {rate(server.expected_high_tokens_per_s)}{marks})"
+    measured, roof = rate(server.tokens_per_s), rate(server.roof_tokens_per_s)
+    yield f"output tok/s: measured {measured}, expected {expected}, roof {roof}"
+    room = "" if server.kv_headroom_requests is None else f" ({count(server.kv_headroom_requests, 'request')})"
+    yield (
+        f"{number(server.running)} running, {number(server.waiting)} waiting; KV headroom "
+        f"{compact(server.kv_headroom_tokens)} of {compact(server.kv_capacity_tokens)} tokens{room}"
+    )
+
+
+def _gpu_cells(gpu: Gpu) -> tuple[str, ...]:
+    bandwidth = number(gpu.dram_active_pct, 0, "%")
+    if gpu.dram_active_pct is None and gpu.dram_estimate_pct is not None:
+        bandwidth = f"~{gpu.dram_estimate_pct:.0f}%"
+    notes = list(gpu.throttle or ())
+    if gpu.status != "ok":
+        notes.append(gpu.status.upper() + ("" if gpu.age_s is None else f" {duration(gpu.age_s)}"))
+    if gpu.xid is not None:
+        notes.append(f"Xid {gpu.xid}, {duration(gpu.xid_age_s)} ago")
+    return (
+        str(gpu.index),
+        inert(gpu.name or DASH).removeprefix("NVIDIA ")[:30],
+        short_name(gpu.url) if gpu.url else DASH,
+        f"{gib(gpu.memory_used_bytes)}/{gib(gpu.memory_total_bytes)}",
+        number(gpu.memory_clock_mhz),
+        number(gpu.sm_clock_mhz),
+        number(gpu.gpu_util_pct, 0, "%"),
+        bandwidth,
+        number(gpu.power_w, 0),
+        number(gpu.temperature_c, 0),
+        ", ".join(notes),
+    )
+
+
+def _reasons(gpus: Sequence[Gpu]) -> list[str]:
+    """Why the table has dashes."""
+    where: dict[str, list[str]] = {}
+    for gpu in gpus:
+        unavailable = gpu.unavailable or {}
+        for reason in dict.fromkeys(unavailable[name] for name in ("*", *_SHOWN) if name in unavailable):
+            where.setdefault(reason, []).append(str(gpu.index))
+    return [f"{DASH} on GPU {','.join(indexes)}: {reason}" for reason, indexes in where.items()]

@@ -1,0 +1,60 @@
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FAKE_NVML = Path(__file__).parent / "fake_nvml"
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path_factory, monkeypatch):
+    """No test sees what another left behind, nor the user's key."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+
+@pytest.fixture(scope="session")
+def build_nvml(tmp_path_factory):
+    @functools.cache
+    def build(*without):
+        folder = tmp_path_factory.mktemp("nvml")
+        subprocess.run(["sh", FAKE_NVML / "build.sh", folder, *without], check=True)
+        return folder
+
+    return build
+
+
+class FakeNvml:
+    """The stand-in libnvidia-ml for a child process. tests/fake_nvml/README.md lists its keys."""
+
+    def __init__(self, build, folder):
+        self._build = build
+        self.state, self.log = folder / "nvml.state", folder / "nvml.log"
+
+    def write(self, text):
+        self.state.with_suffix(".new").write_text(text + "\n")
+        self.state.with_suffix(".new").replace(self.state)
+
+    def env(self, case=None, text=""):
+        text = ((FAKE_NVML / "cases" / f"{case}.state").read_text() if case else "") + "\n" + text
+        self.write(text)
+        without = [word for line in text.splitlines() if line.startswith("# without:") for word in line.split()[2:]]
+        paths = {"LD_LIBRARY_PATH": self._build(*without), "FAKE_NVML_STATE": self.state, "FAKE_NVML_LOG": self.log}
+        return os.environ | {name: str(path) for name, path in paths.items()}
+
+
+@pytest.fixture
+def fake_nvml(build_nvml, tmp_path):
+    return FakeNvml(build_nvml, tmp_path)
+
+
+@pytest.fixture
+def hbmtop():
+    def run(*arguments, env=None, timeout=60, **more):
+        command = [sys.executable, "-m", "hbmtop", *map(str, arguments)]
+        return subprocess.run(command, env=env, timeout=timeout, capture_output=True, text=True, **more)
+
+    return run
