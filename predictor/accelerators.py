@@ -50,6 +50,11 @@ class Accelerator:
     rated_sm_clock_mhz: float | None = None  # the clock of the dense figures, where it is not the maximum
 
     @property
+    def is_rated(self) -> bool:
+        """False for a CPU, of which only measured figures are known."""
+        return bool(self.bandwidth_gb_s or self.dense_tflops_fp16)
+
+    @property
     def usable_bytes(self) -> float:
         """What an engine sees as the device's memory."""
         if self.memory_gib_reported:

@@ -4,6 +4,10 @@ import re
 from functools import lru_cache
 
 NEWEST = (10**6, 0)  # stands for an unknown version
+V1_ENGINE = (0, 8)  # vLLM's rewritten core became the default
+COUNTS_GRAPHS = (0, 21)  # CUDA graphs come out of the budget (v1/worker/gpu_worker.py)
+SIZES_FROM_FREE_MEMORY = (0, 34)  # the pool takes what is free after warm-up (v1/worker/extensible_kv_cache.py)
+MEASURED_ENGINES = frozenset(("vllm", "trtllm", "nim", "sglang"))
 
 _SPELLINGS = {"": "vllm", "tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"}
 
@@ -26,4 +30,11 @@ def default_utilization(engine: str, version: str | None) -> float:
     number = version_number(version)
     if engine != "vllm" or number < (0, 20):
         return 0.90
-    return 0.92 if number < (0, 34) else 1.0
+    return 0.92 if number < SIZES_FROM_FREE_MEMORY else 1.0
+
+
+def generation(engine: str, version: str | None) -> str:
+    """The prefix of the engine's overhead constants."""
+    if engine == "vllm":
+        return "v1" if version_number(version) >= V1_ENGINE else "v0"
+    return "trtllm" if engine in MEASURED_ENGINES else "v0"

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hbmtop.base.units import GIB, gib
-from hbmtop.predictor.engines import default_utilization
+from hbmtop.predictor.constants import FITTED, Constants
+from hbmtop.predictor.engines import COUNTS_GRAPHS, SIZES_FROM_FREE_MEMORY, default_utilization, version_number
 from hbmtop.predictor.precisions import PRECISIONS
-from hbmtop.predictor.setup import Setup
+from hbmtop.predictor.setup import Setup, scheduler_limits
+
+# Llama 3.1 8B on vLLM 0.32, with graphs against eager: github.com/ShawnNotFound/kvplan, docs/validation.md
+_GRAPHS_BYTES = 0.68 * GIB
+_CONTEXT_BYTES = 0.5 * GIB  # the CUDA context, which a pool sized from free memory cannot have
+# Start-up logs show from half to 2.3 times the predicted reserve.
+_RESERVE_SPREAD = (0.5, 2.3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,26 +29,108 @@ class MemoryPlan:
     reason: str | None  # why it does not fit
     offloaded_bytes_per_gpu: int = 0
     reserve_bytes_per_gpu: int = 0
+    budget_bytes_per_gpu: int = 0  # what the engine may use: weights, reserve and pool
+    kv_capacity_low_tokens: int = 0
+    kv_capacity_high_tokens: int = 0
+    kv_ceiling_tokens: int = 0  # if all that the weights leave were pool
 
 
 @lru_cache(maxsize=1024)
 def memory_plan(setup: Setup) -> MemoryPlan:
+    return plan_memory(setup, FITTED)
+
+
+def plan_memory(setup: Setup, constants: Constants) -> MemoryPlan:
     model, precision = setup.model, PRECISIONS[setup.precision]
     matrices = (model.attention_params(setup.tp) + model.mlp_params + model.expert_params) * precision.weight_bytes
-    weights = matrices + model.head_params * precision.plain_bytes * (1 if model.tied_embeddings else 2)
-    offloaded = min(setup.cpu_offload_gb * GIB, matrices / setup.devices)
-    resident = weights / setup.devices - offloaded
+    table = model.head_params * precision.plain_bytes
+    tables = table * (1 if model.tied_embeddings and setup.pp == 1 else 2)
     per_token = math.ceil(model.layers * model.kv_values_per_layer(setup.tp) * setup.kv_value_bytes)
+
+    # The fullest GPU bounds the pool: a rank of the first or last stage, which holds a table beside its layers.
+    share = math.ceil(model.layers / setup.pp) / model.layers / setup.tp
+    offloaded = min(setup.cpu_offload_gb * GIB, matrices * share)
+    resident = matrices * share + (tables if setup.pp == 1 else table) / setup.tp - offloaded
+    peak, reserve = _reserve_bytes(setup, constants)
+    budget = _budget_bytes(setup, resident + reserve, peak)
+
+    def tokens_in(free_bytes: float) -> int:
+        known = setup.kv_capacity_tokens
+        return max(0, int(free_bytes / (per_token * share))) if known is None else known
+
+    tokens = tokens_in(budget - resident - reserve)
+    high, low = (tokens_in(budget - resident - reserve * times) for times in _RESERVE_SPREAD)
+    reason = None if setup.kv_capacity_tokens is not None else _obstacle(setup, tokens, resident, reserve, budget)
+    return MemoryPlan(
+        fits=reason is None,
+        weights_bytes=int(matrices + tables),
+        weights_bytes_per_gpu=int(resident),
+        kv_bytes_per_token=per_token,
+        kv_capacity_tokens=tokens,
+        reason=reason,
+        offloaded_bytes_per_gpu=int(offloaded),
+        reserve_bytes_per_gpu=int(reserve),
+        budget_bytes_per_gpu=int(budget),
+        kv_capacity_low_tokens=low,
+        kv_capacity_high_tokens=high,
+        kv_ceiling_tokens=tokens_in(setup.accelerator.usable_bytes - resident),
+    )
+
+
+def _reserve_bytes(setup: Setup, constants: Constants) -> tuple[float, float]:
+    """The transient peak of the engine's profiling run, and its whole reserve."""
+    device, model = setup.accelerator, setup.model
+    if device.family == "unmeasured":
+        return 0, 0
+    seqs, batched_tokens = scheduler_limits(setup)
+    width = model.mlp_matrices * model.mlp_width / setup.tp + 4 * model.hidden
+    peak = batched_tokens * width * PRECISIONS[setup.precision].plain_bytes
+    if setup.engine == "vllm":
+        peak = max(peak, constants["sampler_copies"] * seqs * model.vocab_size * 4)
+    if not device.is_rated:
+        return peak, peak
+    # From Hopper on, NCCL adds buffers for reducing inside the switch.
+    buffers = "hopper_tp_buffers_gib" if device.family in ("hopper", "blackwell") else "other_tp_buffers_gib"
+    graphs = setup.engine == "vllm" and not setup.eager and version_number(setup.engine_version) >= COUNTS_GRAPHS
+    return peak, peak + constants[buffers] * GIB * (setup.tp > 1) + _GRAPHS_BYTES * graphs
+
+
+def _budget_bytes(setup: Setup, taken: float, peak: float) -> float:
+    device = setup.accelerator
+    if device.family == "unmeasured":
+        return device.usable_bytes * (setup.gpu_memory_utilization or 1)
     utilization = setup.gpu_memory_utilization or default_utilization(setup.engine, setup.engine_version)
-    budget = setup.accelerator.usable_bytes * utilization
-    reserve = min(3.0 * GIB, 0.1 * budget)
-    tokens = max(0, int((budget - resident - reserve) * setup.devices / per_token))
-    longest = setup.max_model_len or model.max_len or 1
-    reason = None
-    if setup.kv_capacity_tokens is not None:
-        tokens = setup.kv_capacity_tokens
-    elif not tokens:
-        reason = f"The weights take {gib(resident)} GiB a GPU, and the engine may use {gib(budget)} GiB."
-    elif tokens < model.attended(longest):
-        reason = f"The KV pool holds {tokens:,} tokens, less than one request of {longest:,}."
-    return MemoryPlan(not reason, int(weights), int(resident), per_token, tokens, reason, int(offloaded), int(reserve))
+    if setup.engine != "vllm":  # TensorRT-LLM's fraction is of the memory that is still free
+        return min(device.usable_bytes, taken + utilization * (device.usable_bytes - _CONTEXT_BYTES - taken))
+    budget = device.usable_bytes * utilization
+    if device.is_rated and version_number(setup.engine_version) >= SIZES_FROM_FREE_MEMORY:
+        margin = max((3 if device.family == "instinct" else 1) * GIB, 0.75 * peak)  # v1/worker/extensible_kv_cache.py
+        return max(0, min(budget, device.usable_bytes - _CONTEXT_BYTES - margin))
+    return budget
+
+
+def _obstacle(setup: Setup, tokens: int, resident: float, reserve: float, budget: float) -> str | None:
+    if not tokens:
+        reserved = f" and the engine's reserve {gib(reserve)}" if resident < budget else ""
+        return f"The weights take {gib(resident)} GiB a GPU{reserved}, and the engine may use {gib(budget)} GiB."
+    longest = setup.max_model_len or setup.model.max_len or 1
+    if tokens < setup.model.attended(longest):
+        return f"The KV pool holds {tokens:,} tokens, less than one request of {longest:,}."
+    return None
+
+
+def longest_request(setup: Setup, plan: MemoryPlan) -> int:
+    """The largest --max-model-len at which the server starts; 0 if there is none."""
+    model, tokens = setup.model, plan.kv_capacity_tokens
+    limit = model.max_len or tokens
+    if model.attended(limit) <= tokens:
+        return limit
+    if model.window_layers and tokens > model.window:  # past the window, only the other layers' cache grows
+        tokens = model.window + (tokens - model.window) * model.layers // (model.layers - model.window_layers)
+    return tokens - tokens % 256 if tokens > 256 else tokens  # whole blocks, at any block size
+
+
+def devices_needed(setup: Setup, plan: MemoryPlan, kv_tokens: float) -> int:
+    """The fewest devices whose memory could hold the weights and this much KV cache, with nothing reserved."""
+    needed = plan.weights_bytes - plan.offloaded_bytes_per_gpu * setup.devices + kv_tokens * plan.kv_bytes_per_token
+    return max(1, math.ceil(needed / max(1.0, setup.accelerator.usable_bytes)))

@@ -1,8 +1,21 @@
-"""The 80% range of an expected value."""
+"""The 80% range of an expected value, and when a setup is far from every measurement."""
 
 from dataclasses import dataclass
 
+from hbmtop.predictor.constants import FITTED, Constants
+from hbmtop.predictor.engines import MEASURED_ENGINES
+from hbmtop.predictor.rates import GPUS_A_BOX, is_weight_only, memory_speed
 from hbmtop.predictor.setup import Setup
+
+# The edges of the public measurements of healthy servers.
+_MEASURED_ACCELERATORS = frozenset(("h100-sxm", "h200", "gh200", "b200", "a100-sxm-40", "a100-sxm-80", "mi300x"))
+_MOST_WEIGHT_ONLY_BATCH = 8
+_MOST_BATCH = 2048
+_MOST_CONTEXT = 36_000
+_FEWEST_PARAMS = 3e9
+
+_FAR_POWER = 2  # a judgement: by its nature there are no measurements to fit it on
+_SLOW_SPEED = 0.62  # in simulation, the highest threshold that gave no false alarm on a server at 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,14 +25,40 @@ class Range:
     low: float
     high: float
     extrapolated: bool
+    unmeasured: tuple[str, ...] = ()  # what makes it extrapolated
 
 
-def expected_range(setup: Setup, batch: float, context: float) -> Range:
-    if setup.accelerator.family is None or (setup.precision == "int4" and batch > 8):
-        return Range(0.7, 1.35, True)
-    return Range(0.85, 1.15, False)
+def unmeasured(setup: Setup, batch: float, context: float) -> tuple[str, ...]:
+    """The parts of a setup that no public measurement covers."""
+    device, model = setup.accelerator, setup.model
+    sm_max_mhz = device.sm_clock_max_mhz or device.rated_sm_clock_mhz
+    parts = {
+        "this accelerator": device.key not in _MEASURED_ACCELERATORS,
+        "this engine": setup.engine not in MEASURED_ENGINES,
+        "this architecture": model.warnings or model.latent_dim or model.attended(context) < context,
+        "so small a model": model.params < _FEWEST_PARAMS,
+        "32-bit weights": setup.precision == "fp32",
+        "weight-only quantization at this batch": batch > _MOST_WEIGHT_ONLY_BATCH and is_weight_only(setup),
+        "a 4-bit KV cache": setup.kv_value_bytes < 1,
+        "so large a batch": batch > _MOST_BATCH,
+        "so long a context": context > _MOST_CONTEXT,
+        "more than one box": setup.tp > GPUS_A_BOX,
+        "pipeline parallelism": setup.pp > 1,
+        "this memory clock": abs(memory_speed(setup) - 1) > 0.02,
+        "this SM clock": setup.sm_clock_mhz and sm_max_mhz and setup.sm_clock_mhz < sm_max_mhz,
+        "CPU offload": setup.cpu_offload_gb,
+        "speculative decoding": setup.draft_len,
+        "eager mode": setup.eager,
+    }
+    return tuple(part for part, applies in parts.items() if applies)
+
+
+def expected_range(setup: Setup, batch: float, context: float, constants: Constants = FITTED) -> Range:
+    parts = unmeasured(setup, batch, context)
+    power = _FAR_POWER if parts else 1
+    return Range(constants["range_low"] ** power, constants["range_high"] ** power, bool(parts), parts)
 
 
 def slow_below(expected: Range) -> float:
     """The speed under which a live server is called slow."""
-    return min(0.62, 0.9 * expected.low)
+    return min(_SLOW_SPEED, 0.9 * expected.low)

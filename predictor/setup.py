@@ -9,7 +9,7 @@ from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.base.units import GIB
 from hbmtop.predictor.accelerators import Accelerator, accelerator_from_known_keys
 from hbmtop.predictor.configs import config_of, model_from_config
-from hbmtop.predictor.engines import engine_name, version_number
+from hbmtop.predictor.engines import V1_ENGINE, engine_name, version_number
 from hbmtop.predictor.precisions import PRECISIONS, precision_name
 from hbmtop.predictor.shapes import Model
 
@@ -133,8 +133,10 @@ def scheduler_limits(setup: Setup) -> tuple[int, int]:
     memory_gib = setup.accelerator.usable_bytes / GIB
     if setup.engine != "vllm":
         seqs, tokens = 2048, 8192  # TensorRT-LLM's
-    elif version_number(setup.engine_version) < (0, 8):
+    elif version_number(setup.engine_version) < V1_ENGINE:
         seqs, tokens = 256, 8192
+    elif not setup.accelerator.is_rated:
+        seqs, tokens = 128, 2048  # a CPU's
     elif memory_gib >= 160:
         seqs, tokens = 1024, 16384
     elif memory_gib >= 70 and "a100" not in setup.accelerator.name.lower():

@@ -1,15 +1,20 @@
 """Tokens a second under a load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hbmtop.predictor.memory import memory_plan
+from hbmtop.base.errors import UsageError
+from hbmtop.predictor.caveats import caveats
+from hbmtop.predictor.memory import devices_needed, longest_request
 from hbmtop.predictor.ranges import expected_range
-from hbmtop.predictor.setup import Load, Setup, scheduler_limits
-from hbmtop.predictor.step import step_model
+from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_tokens_per_s, steps_to_decode
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.step import StepModel, step_model
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
+    """Sizes and rates are for the whole server. Where it does not fit, there are no speeds."""
+
     fits: bool
     weights_bytes: int
     kv_bytes_per_token: int
@@ -20,25 +25,99 @@ class Prediction:
     expected_high_tokens_per_s: float | None = None
     roof_tokens_per_s: float | None = None
     tpot_ms: float | None = None
-    ttft_ms: float | None = None
+    ttft_ms: float | None = None  # of a prompt that arrives alone, with no queue
     bound: str | None = None
     extrapolated: bool = False
     warnings: tuple[str, ...] = ()
+    unmeasured: tuple[str, ...] = ()  # what makes it extrapolated
+    reason: str | None = None  # why it does not fit
+    running: float | None = None  # requests at once; the rest of the batch queues
+    limit: str | None = None  # what sets that: batch, kv or scheduler
+    kv_capacity_low_tokens: int = 0
+    kv_capacity_high_tokens: int = 0
+    largest_max_model_len: int = 0
+    devices_needed: int = 1  # by memory alone, for the weights and the whole batch
+
+
+def check_length(setup: Setup, load: Load) -> None:
+    """Refuse requests that the server would cut short or reject."""
+    length, model = load.input_len + load.output_len, setup.model
+    limit = setup.max_model_len or model.max_len
+    if limit and length > limit:
+        whose = "--max-model-len" if setup.max_model_len else f"the limit of {model.name}"
+        raise UsageError(
+            f"{load.input_len:,.0f} tokens in and {load.output_len:,.0f} out are over {whose}, {limit:,}.",
+            "Lower --input-len or --output-len, or raise --max-model-len.",
+        )
 
 
 def predict(setup: Setup, load: Load) -> Prediction:
-    plan, steps = memory_plan(setup), step_model(setup)
-    most = int(plan.kv_capacity_tokens // (load.input_len + load.output_len))
-    sizes = (plan.fits, plan.weights_bytes, plan.kv_bytes_per_token, plan.kv_capacity_tokens, most)
-    if not plan.fits:
-        return Prediction(*sizes)
-    batch = min(load.batch, max(1, most), scheduler_limits(setup)[0])
-    context = load.input_len + load.output_len / 2
-    decode = steps.step(batch, context)
-    mixed = steps.step(batch, context, load.input_len, load.input_len / 2)
-    step_s = decode.total_s + (mixed.total_s - decode.total_s) * batch / load.output_len
-    rate, roof, spread = batch / step_s, batch / decode.roof_s, expected_range(setup, batch, context)
+    """What one engine holds and delivers.
+
+    With no `max_model_len`, a pool that holds this load's requests but not the model's longest still fits,
+    and a warning gives the --max-model-len that vLLM then needs.
+    """
+    return predict_with(step_model(setup), load)
+
+
+def predict_with(steps: StepModel, load: Load) -> Prediction:
+    setup, plan = steps.setup, steps.plan
+    length, longest = load.input_len + load.output_len, longest_request(setup, plan)
+    request_tokens = setup.model.attended(length)
+    shortened = not plan.fits and setup.max_model_len is None and length <= longest
+    warnings = caveats(steps, load)
+    if shortened:
+        warnings += (
+            f"vLLM starts only with --max-model-len {longest} or less: "
+            f"the pool cannot hold the model's {setup.model.max_len:,} tokens.",
+        )
+    sizes = Prediction(
+        fits=plan.fits or shortened,
+        weights_bytes=plan.weights_bytes,
+        kv_bytes_per_token=plan.kv_bytes_per_token,
+        kv_capacity_tokens=plan.kv_capacity_tokens,
+        max_requests=int(plan.kv_capacity_tokens // request_tokens),
+        warnings=warnings,
+        reason=None if shortened else plan.reason,
+        kv_capacity_low_tokens=plan.kv_capacity_low_tokens,
+        kv_capacity_high_tokens=plan.kv_capacity_high_tokens,
+        largest_max_model_len=longest,
+        devices_needed=devices_needed(setup, plan, request_tokens * (1 if load.mode == "saturated" else load.batch)),
+    )
+    return _with_speeds(sizes, steps, load) if sizes.fits else sizes
+
+
+def _with_speeds(sizes: Prediction, steps: StepModel, load: Load) -> Prediction:
+    served, roof = cycle(steps, load), roof_tokens_per_s(steps, load)
+    bound = served.decode_step.bound
     if not steps.has_expected:
-        return Prediction(*sizes, roof_tokens_per_s=roof, bound=decode.bound)
-    speeds = (rate, rate * spread.low, min(roof, rate * spread.high), roof, step_s * 1e3, mixed.total_s * 1e3)
-    return Prediction(*sizes, *speeds, decode.bound, spread.extrapolated, setup.model.warnings)
+        return replace(sizes, roof_tokens_per_s=roof, bound=bound, running=served.running, limit=served.limit)
+    spread = expected_range(steps.setup, served.running, mean_context(load), steps.constants)
+    ttft_s, tpot_s = _latencies_s(steps, load, served)
+    return replace(
+        sizes,
+        expected_tokens_per_s=served.tokens_per_s,
+        expected_low_tokens_per_s=served.tokens_per_s * spread.low,
+        expected_high_tokens_per_s=min(roof, served.tokens_per_s * spread.high),
+        roof_tokens_per_s=roof,
+        tpot_ms=tpot_s and tpot_s * 1e3,
+        ttft_ms=ttft_s * 1e3,
+        bound=bound,
+        extrapolated=spread.extrapolated,
+        unmeasured=spread.unmeasured,
+        running=served.running,
+        limit=served.limit,
+    )
+
+
+def _latencies_s(steps: StepModel, load: Load, served: Cycle) -> tuple[float, float | None]:
+    """Time to the first token, and for each later one: other requests' prompts are part of the second."""
+    beside = 0 if load.mode == "static" else max(0.0, served.decodes - 1)
+    ttft_s = steps.step(beside, mean_context(load), load.input_len, load.input_len / 2).total_s
+    if load.output_len <= 1:
+        return ttft_s, None
+    own_steps = steps_to_decode(steps.setup, load)
+    decoding_s = own_steps * served.decode_step.total_s
+    if load.mode != "static":
+        decoding_s = max(decoding_s, served.seconds * own_steps / (served.prompt_steps + served.decode_steps) - ttft_s)
+    return ttft_s, decoding_s / (load.output_len - 1)

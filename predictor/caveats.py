@@ -1,0 +1,51 @@
+"""What a reader must know before trusting a prediction."""
+
+from collections.abc import Iterator
+
+from hbmtop.predictor.precisions import PRECISIONS
+from hbmtop.predictor.rates import memory_speed
+from hbmtop.predictor.schedule import USUAL_ACCEPTANCE
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.step import StepModel
+
+
+def caveats(steps: StepModel, load: Load) -> tuple[str, ...]:
+    setup = steps.setup
+    return (*setup.model.warnings, *_of_device(steps), *_of_clocks(setup), *_of_settings(setup, load))
+
+
+def _of_device(steps: StepModel) -> Iterator[str]:
+    setup, device = steps.setup, steps.setup.accelerator
+    if not device.is_rated:
+        yield f"{device.name} has measured figures only: they give a roof, and there is no expected value."
+    elif not steps.has_expected:
+        yield f"No serving measurements back {device.name}, so there is no expected value."
+    if steps.peak_flops == float("inf"):
+        yield "Its arithmetic rate is unknown, so the roof counts memory reads only."
+    elif steps.bandwidth_bytes_s == float("inf"):
+        yield "Its memory bandwidth is unknown, so the roof counts arithmetic only."
+    if steps.rates.weight_only and PRECISIONS[setup.precision].arithmetic != "fp16":
+        yield f"{device.name} has no {setup.precision} rate on record, so the weights are multiplied in 16 bits."
+    if setup.cpu_offload_gb and not (device.host_gb_s or device.achieved_host_gb_s):
+        yield f"The host link of {device.name} is unknown, and is taken as PCIe 4."
+
+
+def _of_clocks(setup: Setup) -> Iterator[str]:
+    device = setup.accelerator
+    if setup.mem_clock_mhz and not device.mem_clock_mhz:
+        yield f"The rated memory clock of {device.name} is unknown, so --mem-clock changes nothing."
+    if memory_speed(setup) > 1.02:
+        yield f"--mem-clock is over the {device.mem_clock_mhz:,.0f} MHz that {device.name} can do."
+    if setup.sm_clock_mhz and not (device.sm_clock_max_mhz or device.rated_sm_clock_mhz):
+        yield f"The rated SM clock of {device.name} is unknown, so --sm-clock changes nothing."
+
+
+def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
+    model, length = setup.model, load.input_len + load.output_len
+    longest = max(length, setup.max_model_len or 0)
+    if model.max_len and longest > model.max_len:
+        yield f"{longest:,.0f} tokens are over the limit of {model.name}, {model.max_len:,}; vLLM refuses by default."
+    elif setup.max_model_len and length > setup.max_model_len:
+        yield f"Requests of {length:,.0f} tokens are over --max-model-len {setup.max_model_len}."
+    if setup.draft_len and setup.acceptance is None:
+        yield f"With no --acceptance, {USUAL_ACCEPTANCE:.0%} of the drafted tokens are taken as accepted."

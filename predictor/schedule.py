@@ -1,0 +1,107 @@
+"""How a load becomes steps: how many requests run at once, and which steps carry prompts."""
+
+import math
+from typing import NamedTuple
+
+from hbmtop.predictor.setup import Load, Setup, scheduler_limits
+from hbmtop.predictor.step import StepModel, StepTime
+
+USUAL_ACCEPTANCE = 0.5  # assumed, with a warning, where none is given
+
+
+class Cycle(NamedTuple):
+    """The steps in which one micro-batch serves its requests from prompt to last token."""
+
+    running: float  # requests at once, over all micro-batches
+    limit: str  # what sets that: batch, kv or scheduler
+    requests: float  # served in the cycle, over all micro-batches
+    prompt_steps: float
+    prompt_tokens: float  # in each of those
+    prompt_step: StepTime
+    decode_steps: float
+    decodes: float  # in each of those
+    decode_step: StepTime
+    seconds: float
+    tokens_per_s: float
+
+
+def mean_context(load: Load) -> float:
+    return load.input_len + load.output_len / 2
+
+
+def steps_to_decode(setup: Setup, load: Load) -> float:
+    """The steps of one request after its first token. Each yields a token and the drafts that are accepted."""
+    acceptance = USUAL_ACCEPTANCE if setup.acceptance is None else setup.acceptance
+    return (load.output_len - 1) / (1 + setup.draft_len * acceptance)
+
+
+def admitted(steps: StepModel, load: Load, pool_tokens: float, most_seqs: float) -> tuple[float, str]:
+    """Requests that run at once, and what limits them. They are of all ages, so each holds its mean context."""
+    if load.mode == "steady":
+        return load.batch, "batch"
+    held = max(1.0, pool_tokens / steps.setup.model.attended(mean_context(load)))
+    if load.batch <= held and load.batch <= most_seqs:
+        return load.batch, "batch"
+    return (held, "kv") if held < most_seqs else (most_seqs, "scheduler")
+
+
+def _waves(steps: StepModel, load: Load, most_seqs: int) -> tuple[float, str]:
+    """How many times longer than one request a static batch decodes, and why."""
+    attended, pool = steps.setup.model.attended, steps.plan.kv_capacity_tokens
+    whole = load.batch * attended(load.input_len + load.output_len) / max(1, pool)
+    by_scheduler = math.ceil(load.batch / most_seqs)
+    if whole <= 1 or load.batch <= 1:
+        return by_scheduler, "scheduler" if by_scheduler > 1 else "batch"
+    # The last request is preempted when the pool fills, and does the rest when the first ones end.
+    done = min(1.0, max(0.0, pool / load.batch - load.input_len) / load.output_len)
+    # With many waves the pool stays full until half a request before the end.
+    full = load.batch * attended(mean_context(load)) / max(1, pool) + 0.5
+    by_pool = min(math.ceil(whole), load.batch, max(2 - done, full))
+    return (by_pool, "kv") if by_pool >= by_scheduler else (by_scheduler, "scheduler")
+
+
+def cycle(steps: StepModel, load: Load) -> Cycle:
+    setup, context = steps.setup, mean_context(load)
+    most_seqs, budget = scheduler_limits(setup)
+    own_steps = steps_to_decode(setup, load)
+    if load.mode == "static":
+        waves, limit = _waves(steps, load, most_seqs * setup.pp)
+        requests, running = load.batch, load.batch / waves
+    else:
+        running, limit = admitted(steps, load, steps.plan.kv_capacity_tokens, most_seqs * setup.pp)
+        requests, waves = running, 1
+    # Under PP each stage works on its own micro-batch. Under one request, the engine is idle part of the time.
+    share = max(1.0, requests / min(setup.pp, max(1.0, running)))
+    prompt_steps = max(1.0, share * load.input_len / budget)
+    if load.mode == "static":  # all prompts first
+        decode_steps, decodes = own_steps * waves, share / waves
+        beside_prompts = 0.0
+    else:
+        if load.mode == "steady":  # arrivals are spread, where a closed loop of equal requests stays in step
+            prompt_steps = max(prompt_steps, min(share, own_steps + 1))
+        all_steps = max(prompt_steps, own_steps + max(1.0, load.input_len / budget))
+        decode_steps = all_steps - prompt_steps
+        decodes = beside_prompts = share * own_steps / all_steps
+    prompt_tokens = share * load.input_len / prompt_steps
+    prompt_step = steps.step(beside_prompts, context, prompt_tokens, load.input_len / 2, setup.draft_len)
+    decode_step = steps.step(decodes, context, 0, 0, setup.draft_len)
+    seconds = prompt_steps * prompt_step.total_s + decode_steps * decode_step.total_s
+    return Cycle(
+        *(running, limit, requests),
+        *(prompt_steps, prompt_tokens, prompt_step),
+        *(decode_steps, decodes, decode_step),
+        *(seconds, requests * load.output_len / seconds),
+    )
+
+
+def roof_tokens_per_s(steps: StepModel, load: Load) -> float:
+    """The rate of the best schedule: all memory but the weights' is pool, and prompts hide behind weight reads."""
+    setup, context = steps.setup, mean_context(load)
+    most_seqs = setup.max_num_seqs * setup.pp if setup.max_num_seqs else math.inf
+    running, _ = admitted(steps, load, steps.plan.kv_ceiling_tokens, most_seqs)
+    share = max(1.0, running / setup.pp)
+    count = steps_to_decode(setup, load) + 1
+    decode = steps.step(share * (count - 1) / count, context, 0, 0, setup.draft_len)
+    prompts = steps.step(0, 0, share * load.input_len, load.input_len / 2)
+    seconds = max(count * decode.roof_s, (count * decode.flops + prompts.flops) / steps.peak_flops)
+    return running * load.output_len / seconds
