@@ -1,1 +1,1 @@
-"""The Textual app. It draws frames; every action is a callable passed in."""
+"""The terminal screens. Each is a function of frames to lines of text; only `shell` and `canvas` know Textual."""

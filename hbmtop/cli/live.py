@@ -75,7 +75,7 @@ def show(session: "Session", view: View, controls: Controls = Controls()) -> Non
 
                 run_live(session.frames(), _with_file_actions(session, controls), ascii=view.ascii)
             else:
-                _print_frames(session.frames(), view, controls)
+                print_frames(session.frames(), view, controls)
     finally:
         session.stop()
         session.swap_recorder(None)
@@ -83,7 +83,7 @@ def show(session: "Session", view: View, controls: Controls = Controls()) -> Non
         raise HbmtopError(f"The recording lacks some frames. {error.message}", error.hint)
 
 
-def _print_frames(frames: Iterator[Frame], view: View, controls: Controls) -> None:
+def print_frames(frames: Iterator[Frame], view: View, controls: Controls) -> None:
     if view.kind == "plain":
         from hbmtop.outputs.plain import render
 

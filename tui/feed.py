@@ -1,0 +1,40 @@
+"""Run a blocking iterator on its own thread, so that a hung source never holds up a key."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+_BACKLOG = 300  # items kept for a terminal that has stopped reading, such as a frozen ssh session
+
+
+class Feed(Generic[Item]):
+    def __init__(self, items: Iterator[Item]) -> None:
+        self.ended = False
+        self.error: BaseException | None = None
+        self.wake: Callable[[], None] = lambda: None
+        self._waiting: deque[Item] = deque(maxlen=_BACKLOG)
+        self._closed = False
+        threading.Thread(target=self._pull, args=(items,), name="hbmtop-feed", daemon=True).start()
+
+    def take(self) -> Iterator[Item]:
+        while self._waiting:
+            yield self._waiting.popleft()
+
+    def close(self) -> None:
+        """Ask for no further item. The thread may still be waiting for one."""
+        self._closed = True
+
+    def _pull(self, items: Iterator[Item]) -> None:
+        try:
+            for item in items:
+                if self._closed:
+                    return
+                self._waiting.append(item)
+                self.wake()
+        except BaseException as error:  # raised again once the terminal is restored
+            self.error = error
+        self.ended = True
+        self.wake()

@@ -1,0 +1,201 @@
+"""The overview's table: each server, and a row for each of its GPUs."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from hbmtop.base.units import DASH, compact, duration, gib, number, rate
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
+from hbmtop.tui.lines import Line, as_many_as_fit, cell, fit, line_width
+from hbmtop.tui.marks import bandwidth_share, bytes_per_s, chip, figure, hbm_bar, hbm_legend, meter, status_role
+
+Row = tuple[str | int | None, Line]  # what the cursor calls it, if it can stop there
+_INDEX_WIDTH, _LEAST_BAR, _NOTE_WIDTH, _METER_WIDTH = 4, 35, 18, 12
+
+
+class _Column(NamedTuple):
+    title: str
+    width: int
+    rank: int  # the highest are the first to go on a narrow screen
+    text: Callable[[Gpu], str]
+    codes: tuple[str, ...] = ()  # the findings that this figure is evidence for
+
+
+def _pair(value: float | None, of: float | None) -> str:
+    return DASH if value is None else f"{value:.0f}/{DASH if of is None else round(of)}"
+
+
+def _whole(value: float | None, unit: str = "") -> str:
+    return DASH if value is None else f"{value:.0f}{unit}"
+
+
+_CLOCK_CODES = ("thermal", "hw_slowdown", "power_capped", "sm_clock_low")
+_COLUMNS = (
+    _Column("GiB", 6, 1, lambda gpu: f"{gib(gpu.memory_used_bytes, 0)}/{gib(gpu.memory_total_bytes, 0)}"),
+    _Column("BW", 6, 0, lambda gpu: bandwidth_share(gpu)[1]),
+    _Column("mem MHz", 8, 0, lambda gpu: _whole(gpu.memory_clock_mhz), ("memory_clock_low",)),
+    _Column("SM MHz", 7, 2, lambda gpu: _whole(gpu.sm_clock_mhz), _CLOCK_CODES),
+    _Column("busy", 5, 0, lambda gpu: _whole(gpu.gpu_util_pct, "%")),
+    _Column("mem busy", 9, 6, lambda gpu: _whole(gpu.memory_util_pct, "%")),
+    _Column("tensor", 7, 7, lambda gpu: _whole(gpu.tensor_active_pct, "%")),
+    _Column("W", 4, 3, lambda gpu: _whole(gpu.power_w), ("low_power", "power_capped")),
+    _Column("cap", 5, 5, lambda gpu: _whole(gpu.power_limit_w), ("power_limit_low",)),
+    _Column("°C", 4, 4, lambda gpu: _whole(gpu.temperature_c), ("thermal",)),
+    _Column("HBM °C", 7, 5, lambda gpu: _whole(gpu.memory_temperature_c), ("hbm_hot",)),
+    _Column("NVLinks", 8, 8, lambda gpu: _pair(gpu.nvlinks_up, gpu.nvlinks), ("nvlink_down",)),
+    _Column("PCIe in", 11, 9, lambda gpu: bytes_per_s(gpu.pcie_rx_bytes_per_s), ("offload",)),
+)
+_NAME = _Column("model", 16, 4, lambda gpu: cell((gpu.name or DASH).removeprefix("NVIDIA "), 15))
+
+
+class _Layout(NamedTuple):
+    bar: int
+    meter: int
+    notes: bool
+    columns: tuple[_Column, ...]
+    heading: Line
+
+
+@lru_cache(maxsize=8)
+def _layout(width: int, mixed: bool) -> _Layout:
+    wide = width >= 110
+    room = width - _INDEX_WIDTH - (_NOTE_WIDTH if wide else 0)
+    meter_width = _METER_WIDTH if width >= 140 else 0
+    least_bar = max(min(_LEAST_BAR, width // 2 - 5), width // 3)
+    columns = [*_COLUMNS, *[_NAME] * mixed]
+    while (bar := room - meter_width - sum(column.width for column in columns)) < least_bar and len(columns) > 3:
+        columns.remove(max(reversed(columns), key=lambda column: column.rank))
+    heading: Line = [("GPU ", "dim"), *fit(hbm_legend(bar + 1), bar + 1)]
+    for at, column in enumerate(columns):
+        title = column.title.rjust(column.width - (not at))
+        heading.append((title + " of HBM peak"[:meter_width] if column.title == "BW" else title, "dim"))
+    return _Layout(bar, meter_width, wide, tuple(columns), heading)
+
+
+def box_table(frame: Frame, cursor: str | int | None, width: int, *, detailed: bool) -> list[Row]:
+    """The heading comes first. With `detailed`, a server takes three lines instead of one."""
+    layout = _layout(width, len({gpu.name for gpu in frame.gpus if gpu.name}) > 1)
+    alarms = [each for each in frame.findings if each.gpu is not None and each.severity != "info"]
+    left = {gpu.index: gpu for gpu in frame.gpus}
+
+    def gpu_rows(indexes: list[int]) -> list[Row]:
+        return [
+            (at, _gpu_line(left.pop(at), [each for each in alarms if each.gpu == at], layout, at == cursor))
+            for at in indexes
+        ]
+
+    rows: list[Row] = [(None, layout.heading if frame.gpus else [])]
+    for server in frame.servers:
+        name = (short_name(server.url), "chosen" if server.url == cursor else "bold")
+        first, *more = _server_lines(server, name, width) if detailed else [_server_line(server, name, width)]
+        rows += [(server.url, first), *((None, line) for line in more)]
+        rows += gpu_rows([index for index in dict.fromkeys(server.gpus) if index in left])
+    if left and frame.servers:
+        rows.append((None, [("no watched server", "dim")]))
+    return rows + gpu_rows(list(left))
+
+
+def _gpu_line(gpu: Gpu, alarms: list[Finding], layout: _Layout, chosen: bool) -> Line:
+    line: Line = [
+        ("▲", status_role(alarms[0].severity)) if alarms else (" ", ""),
+        (f"{gpu.index:>2}", "chosen" if chosen else ""),
+        (" ", ""),
+    ]
+    if gpu.status != "ok":
+        age = "never read" if gpu.age_s is None else f"last read {duration(gpu.age_s)} ago"
+        reason = (gpu.unavailable or {}).get("*")
+        return [*line, chip(gpu.status.upper()), (f" {age}" + (f": {reason}" if reason else ""), "dim")]
+    line += hbm_bar(gpu, layout.bar)
+    plain = ""
+    for column in layout.columns:
+        text = column.text(gpu).rjust(column.width)
+        if alarms and any(alarm.code in column.codes for alarm in alarms):
+            line += ((plain, ""), (text, "warning"))
+            plain = ""
+        elif column.title == "BW" and layout.meter:
+            line += ((plain + text + " ", ""), *meter(bandwidth_share(gpu)[0], layout.meter - 1))
+            plain = ""
+        else:
+            plain += text
+    line.append((plain, ""))
+    if layout.notes and alarms:
+        line.append(("  " + " ".join(alarm.code for alarm in alarms), status_role(alarms[0].severity)))
+    elif layout.notes and gpu.throttle:
+        line.append(("  " + " ".join(gpu.throttle), "dim"))
+    return line
+
+
+def _speeds(server: Server) -> list[tuple[int, Line]]:
+    expected = figure("expected", rate(server.expected_tokens_per_s))
+    if server.extrapolated and server.expected_tokens_per_s is not None:
+        expected.append((" extrapolated", "what_if"))
+    return [
+        (0, [(rate(server.tokens_per_s), "measured"), (" tok/s", "dim")]),
+        (0, expected),
+        (1, figure("roof", rate(server.roof_tokens_per_s), "roof")),
+    ]
+
+
+def _requests(server: Server) -> list[tuple[int, Line]]:
+    return [
+        (3, figure("run", number(server.running))),
+        (2 if server.waiting else 4, figure("wait", number(server.waiting), "bold" if server.waiting else "")),
+    ]
+
+
+def _full_in(server: Server) -> Line:
+    return [] if server.kv_full_in_s is None else [(f"full in {duration(server.kv_full_in_s)}", "bold")]
+
+
+def _server_line(server: Server, name: tuple[str, str], width: int) -> Line:
+    parts = [
+        (0, [name]),
+        *_speeds(server),
+        *_requests(server),
+        (1, figure("KV free", compact(server.kv_headroom_tokens))),
+        (2, _full_in(server)),
+        (5, figure("TPOT", number(server.tpot_ms, 1, " ms"))),
+        (6, figure("TTFT", number(server.ttft_ms, 0, " ms"))),
+        (7, [(_setup(server), "dim")]),
+    ]
+    return as_many_as_fit(parts, width)
+
+
+def _setup(server: Server) -> str:
+    engines = f"×{server.engines}" if server.engines and server.engines > 1 else None
+    return " ".join(filter(None, (server.precision, f"TP{server.tp}" if server.tp else None, engines)))
+
+
+def _server_lines(server: Server, name: tuple[str, str], width: int) -> list[Line]:
+    version = server.engine_version and f"vLLM {server.engine_version}"
+    title: Line = [("─ ", "faint"), name, (f" {'  '.join(filter(None, (server.model, _setup(server), version)))} ", "")]
+    measured, expected, roof = _speeds(server)
+    if server.expected_low_tokens_per_s is not None:
+        ends = f" ({rate(server.expected_low_tokens_per_s)} to {rate(server.expected_high_tokens_per_s)})"
+        expected[1].insert(2, (ends + " by baseline" * server.baseline, "dim"))
+    each = 1000 / server.tpot_ms if server.tpot_ms else None
+    energy = server.power_w / server.tokens_per_s if server.power_w and server.tokens_per_s else None
+    speeds = [
+        (0, [("output ", "dim"), *measured[1]]),
+        expected,
+        roof,
+        (2, figure("per user", rate(each))),
+        (3, figure("prompt", rate(server.prompt_tokens_per_s))),
+        (5, figure("J/token", number(energy, 2))),
+    ]
+    room = f"{compact(server.kv_headroom_tokens)} tokens, {number(server.kv_headroom_requests)} requests"
+    load = [
+        (0, [("KV ", "dim"), *meter(server.kv_used_pct, 12, "kv"), (f" {_whole(server.kv_used_pct, '%')}", "")]),
+        (0, figure("free", DASH if server.kv_headroom_tokens is None else room)),
+        (1, _full_in(server)),
+        *_requests(server),
+        (5, figure("TPOT", number(server.tpot_ms, 1, " ms"))),
+        (6, figure("TTFT", number(server.ttft_ms, 0, " ms"))),
+        (7, figure("context", number(server.context_tokens))),
+    ]
+    indent: Line = [(" " * _INDEX_WIDTH, "")]
+    return [
+        [*title, ("─" * (width - line_width(title)), "faint")],
+        *(indent + as_many_as_fit(parts, width - _INDEX_WIDTH, "   ") for parts in (speeds, load)),
+    ]

@@ -1,0 +1,72 @@
+"""What was raised, cleared or happened, newest first."""
+
+from hbmtop.base.units import count
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.tui.lines import Line, cell, cut_short, rule, wrap
+from hbmtop.tui.marks import clock_time, nothing_to_show, status_role
+from hbmtop.tui.state import Logged, Screen, State
+
+_DETAIL_LINES = 5
+
+
+def event_line(logged: Logged, time_role: str = "dim", *, date: bool = False) -> Line:
+    event = logged.event
+    cleared = event.change == "cleared"
+    where = (short_name(event.url or "") + ("" if event.gpu is None else f" GPU{event.gpu}")).strip()
+    return [
+        (f"{logged.time[5:10]} " * date + clock_time(logged.time), time_role),
+        (" " + cell("cleared" if cleared else event.severity, 9), "ok" if cleared else status_role(event.severity)),
+        (f"{where:<10} ", ""),
+        (f"{event.code:<11} ", "dim" if cleared else "bold"),
+        (event.message, "dim" if cleared else ""),
+    ]
+
+
+class Events(Screen):
+    hints = (("↑↓", "choose"), ("w", "warnings only"))
+
+    def __init__(self) -> None:
+        self.chosen: Logged | None = None
+        self._warnings_only = False
+        self._page = 1
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        events = self._listed(state)
+        title = "Warnings" if self._warnings_only else "Events"
+        lines = [rule(title, width, [(f"{count(len(events), 'event')}, newest first, UTC", "dim")])]
+        if not events:
+            return lines + nothing_to_show(f"No {title.lower()} so far.", width)
+        at = self._place(events, state)
+        self._page = max(1, height - 2 - _DETAIL_LINES)
+        start = max(0, min(at - self._page // 2, len(events) - self._page))
+        date = events[0].time[:10] != events[-1].time[:10]
+        for place, logged in enumerate(events[start : start + self._page], start):
+            later = logged.elapsed_s > state.frame.elapsed_s
+            lines.append(event_line(logged, "chosen" if place == at else "faint" if later else "dim", date=date))
+        chosen = events[at]
+        lines += [[]] * (1 + self._page - len(lines))
+        lines.append(rule(f"{chosen.time[:10]} {clock_time(chosen.time)}  {chosen.event.code}", width))
+        return lines + cut_short(wrap(chosen.event.message, width), height - len(lines))
+
+    def press(self, state: State, key: str) -> bool:
+        steps = {"up": -1, "down": 1, "pageup": -self._page, "pagedown": self._page}
+        if key == "w":
+            self._warnings_only = not self._warnings_only
+        elif key in steps and (events := self._listed(state)):
+            self.chosen = events[max(0, min(self._place(events, state) + steps[key], len(events) - 1))]
+        else:
+            return False
+        return True
+
+    def under_cursor(self, state: State) -> Logged | None:
+        events = self._listed(state)
+        return events[self._place(events, state)] if events else None
+
+    def _listed(self, state: State) -> list[Logged]:
+        return [each for each in reversed(state.events) if not self._warnings_only or each.event.severity != "info"]
+
+    def _place(self, events: list[Logged], state: State) -> int:
+        """Of the chosen event; until one is chosen, of the latest before the frame on show."""
+        if self.chosen in events:
+            return events.index(self.chosen)
+        return next((at for at, each in enumerate(events) if each.elapsed_s <= state.frame.elapsed_s), len(events) - 1)

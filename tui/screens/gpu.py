@@ -1,0 +1,167 @@
+"""One GPU in full: bandwidth first, then memory, clocks, links, errors, processes and histories."""
+
+from hbmtop.base.units import DASH, duration, gib, number
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Gpu
+from hbmtop.outputs.verdict import sentence
+from hbmtop.tui.lines import Line, as_many_as_fit, beside, cell, labelled, rule, shares, spread, wrap
+from hbmtop.tui.marks import (
+    BAR,
+    bandwidth_share,
+    bytes_per_s,
+    chip,
+    hbm_bar,
+    hbm_parts,
+    meter,
+    nothing_to_show,
+    status_role,
+)
+from hbmtop.tui.screens.histories import bandwidth_history, history_grid, plain_history
+from hbmtop.tui.state import Screen, State
+from hbmtop.tui.time_plot import Series
+
+_NO_GPU = "No GPU can be read here. A server on another host shows only its own figures."
+_SECTION_WIDTH = 38
+_MOST_PROCESSES = 12
+_Rows = list[tuple[str, str]]
+
+
+class GpuDetail(Screen):
+    hints = (("tab", "next GPU"),)
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        gpu = state.gpu
+        if gpu is None:
+            return nothing_to_show(_NO_GPU, width)
+        lines = _identity(state, gpu, width) + _lead(gpu, width)
+        for finding in state.frame.findings:
+            if finding.gpu == gpu.index:
+                lines += wrap(sentence(finding), width, "", [("▲ ", status_role(finding.severity))])
+        facts = _sections(gpu, width) + _processes(gpu, width) + _missing(gpu, width)
+        room = max(6, height - len(lines) - len(facts))
+        return lines + facts + _histories(state, gpu, width, room)
+
+    def press(self, state: State, key: str) -> bool:
+        if key in ("tab", "shift+tab"):
+            state.next_gpu(1 if key == "tab" else -1)
+        return key in ("tab", "shift+tab")
+
+
+def _identity(state: State, gpu: Gpu, width: int) -> list[Line]:
+    alarms = {each.gpu: each.severity for each in reversed(state.frame.findings) if each.severity != "info"}
+    picker: Line = [("GPU ", "dim")]
+    for other in state.frame.gpus:
+        role = "chosen" if other is gpu else status_role(alarms.get(other.index, ""))
+        picker.append((f" {other.index} " if len(state.frame.gpus) <= 8 else f"{other.index} ", role))
+    served = f"serves {short_name(gpu.url)}" if gpu.url else "no watched server"
+    names = as_many_as_fit([(0, [(f"{gpu.uuid or DASH}", "dim")]), (1, [(f"{gpu.bus_id or DASH}", "dim")])], width)
+    return [spread(picker, [(gpu.name or DASH, "bold")], width), spread(names, [(served, "dim")], width)]
+
+
+def _lead(gpu: Gpu, width: int) -> list[Line]:
+    if gpu.status != "ok":
+        age = "It has never been read." if gpu.age_s is None else f"It was last read {duration(gpu.age_s)} ago."
+        return [[chip(gpu.status.upper()), (f" {age}", "")]]
+    share, text = bandwidth_share(gpu)
+    source = "no GPM, no model" if share is None else "estimated" if text.startswith("~") else "measured by GPM"
+    bar = width - 14 - 24
+    used = f"{gib(gpu.memory_used_bytes)} of {gib(gpu.memory_total_bytes)} GiB"
+    parts = [(0, [(BAR, role), (f" {name} ", "dim"), (gib(size), "")]) for role, name, size in hbm_parts(gpu)]
+    return [
+        [("HBM bandwidth ", "bold"), *meter(share, bar, "measured"), (f" {text:>4} ", "bold"), (source, "dim")],
+        [("HBM memory    ", "bold"), *hbm_bar(gpu, bar), (f" {used}", "")],
+        [(" " * 14 * (width >= 104), ""), *as_many_as_fit(parts, width, "  " if width >= 90 else " ")],
+    ]
+
+
+def _of(value: float | None, most: float | None, unit: str = "") -> str:
+    return DASH if value is None else f"{number(value)} of {number(most)}{unit}"
+
+
+def _yes(value: bool | None, yes: str, no: str) -> str:
+    return DASH if value is None else yes if value else no
+
+
+def _facts(gpu: Gpu) -> dict[str, _Rows]:
+    pcie = (
+        f"gen {number(gpu.pcie_gen)}/{number(gpu.pcie_gen_max)}, x{number(gpu.pcie_width)}/{number(gpu.pcie_width_max)}"
+    )
+    remap = _yes(gpu.remap_failed or gpu.remap_pending or None, "failed" if gpu.remap_failed else "pending", "")
+    return {
+        "Clocks and power": [
+            ("memory", _of(gpu.memory_clock_mhz, gpu.memory_clock_max_mhz, " MHz")),
+            ("SM", _of(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz, " MHz")),
+            ("held down by", DASH if gpu.throttle is None else ", ".join(gpu.throttle) or "nothing"),
+            ("power", _of(gpu.power_w, gpu.power_limit_w, " W")),
+            ("default cap", number(gpu.power_default_limit_w, 0, " W")),
+            ("temperature", f"{number(gpu.temperature_c, 0, ' C')}, HBM {number(gpu.memory_temperature_c, 0, ' C')}"),
+        ],
+        "Links": [
+            ("NVLinks up", _of(gpu.nvlinks_up, gpu.nvlinks)),
+            ("NVLink out", bytes_per_s(gpu.nvlink_tx_bytes_per_s)),
+            ("NVLink in", bytes_per_s(gpu.nvlink_rx_bytes_per_s)),
+            ("PCIe", DASH if gpu.pcie_gen is None and gpu.pcie_width is None else pcie),
+            ("from host", bytes_per_s(gpu.pcie_rx_bytes_per_s)),
+            ("to host", bytes_per_s(gpu.pcie_tx_bytes_per_s)),
+        ],
+        "Activity": [
+            ("kernel busy", number(gpu.gpu_util_pct, 0, "%")),
+            ("memory busy", number(gpu.memory_util_pct, 0, "%")),
+            ("SMs active", number(gpu.sm_active_pct, 0, "%")),
+            ("tensor cores", number(gpu.tensor_active_pct, 0, "%")),
+            ("MIG", _yes(gpu.mig, "on", "off")),
+        ],
+        "Errors": [
+            ("ECC", f"{number(gpu.ecc_corrected)} fixed, {number(gpu.ecc_uncorrected)} not"),
+            ("rows remapped", number(gpu.remapped_rows) + ("" if remap == DASH else f", one {remap}")),
+            ("last Xid", DASH if gpu.xid is None else f"{gpu.xid}, {duration(gpu.xid_age_s)} ago"),
+            ("PCIe replays", number(gpu.pcie_replays)),
+            ("fabric", _yes(gpu.fabric_failed, "failed", "ok")),
+        ],
+    }
+
+
+def _sections(gpu: Gpu, width: int) -> list[Line]:
+    across = 4 if width >= 4 * _SECTION_WIDTH else 2 if width >= 2 * _SECTION_WIDTH else 1
+    widths, sections = shares(width, across, 2), list(_facts(gpu).items())
+    lines: list[Line] = []
+    for start in range(0, len(sections), across):
+        row = zip(sections[start:], widths, strict=False)
+        lines += beside([[rule(title, size), *labelled(rows, 14, size)] for (title, rows), size in row], widths)
+    return lines
+
+
+def _processes(gpu: Gpu, width: int) -> list[Line]:
+    lines = [rule("Processes", width)]
+    if not gpu.processes:
+        return [*lines, [("none" if gpu.processes == () else DASH, "dim")]]
+    for process in gpu.processes[:_MOST_PROCESSES]:
+        size = process.get("memory_bytes")
+        memory = gib(size if isinstance(size, int) else None)
+        name = str(process.get("name") or "not visible from here")
+        lines.append([(cell(f"pid {process.get('pid')}", 14), "dim"), (f"{memory:>5} GiB  ", ""), (name, "")])
+    if (more := len(gpu.processes) - _MOST_PROCESSES) > 0:
+        lines.append([(f"and {more} more", "dim")])
+    return lines
+
+
+def _missing(gpu: Gpu, width: int) -> list[Line]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in (gpu.unavailable or {}).items():
+        by_reason.setdefault(str(reason), []).append("every reading" if name == "*" else name)
+    lines = [line for why, names in by_reason.items() for line in wrap(f"{why}: {', '.join(names)}", width, "dim")]
+    return [rule("Why a dash", width), *lines] if lines else []
+
+
+def _histories(state: State, gpu: Gpu, width: int, height: int) -> list[Line]:
+    plots = (
+        (Series("sm_clock_mhz", limit="sm_clock_max_mhz"), "SM clock, MHz", number(gpu.sm_clock_mhz)),
+        (Series("power_w", limit="power_limit_w"), "Power, W", number(gpu.power_w)),
+        (Series("temperature_c", top=100), "Temperature, C", number(gpu.temperature_c)),
+        (Series("memory_clock_mhz", limit="memory_clock_max_mhz"), "Memory clock, MHz", number(gpu.memory_clock_mhz)),
+        (Series("pcie_rx_bytes_per_s"), "From host, B/s", bytes_per_s(gpu.pcie_rx_bytes_per_s)),
+    )
+    histories = [bandwidth_history(gpu, "HBM bandwidth, %"), *(plain_history(gpu.index, *plot) for plot in plots)]
+    across = 3 if width >= 3 * _SECTION_WIDTH else 2
+    down = max(1, min(len(histories) // across, height // 6))
+    return history_grid(state, histories[: across * down], across, width, height)

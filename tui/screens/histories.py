@@ -1,0 +1,108 @@
+"""Titled plots against time, and their arrangement in a grid."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hbmtop.base.units import number
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Gpu, Server
+from hbmtop.tui.lines import Line, beside, line_width, rule, shares
+from hbmtop.tui.marks import bandwidth_share
+from hbmtop.tui.state import State
+from hbmtop.tui.time_plot import Series, time_axis, time_plot
+
+SMALLEST_PLOT = 4  # lines, with the title and the axis
+_NARROWEST = 36
+_GAP = 2
+_SPEED = Series("tokens_per_s", "expected_low_tokens_per_s", "expected_high_tokens_per_s", "roof_tokens_per_s")
+_LEGENDS: tuple[Line, ...] = (
+    [
+        ("━", "measured"),
+        (" measured ", "dim"),
+        ("██", "range"),
+        (" expected ", "dim"),
+        ("⠂⠂", "roof"),
+        (" roof", "dim"),
+    ],
+    [("██", "range"), (" expected ", "dim"), ("⠂⠂", "roof"), (" roof", "dim")],
+)
+
+
+class History(NamedTuple):
+    source: str | int
+    series: Series
+    title: str
+    notes: Sequence[Line] = ()  # the first that fits is shown
+
+
+def speed_history(server: Server) -> History:
+    return History(server.url, _SPEED, f"{short_name(server.url)} tok/s", _LEGENDS)
+
+
+def plain_history(source: str | int, series: Series, title: str, now: str) -> History:
+    return History(source, series, title, ([(now, "")],))
+
+
+def bandwidth_history(gpu: Gpu, title: str) -> History:
+    estimated = gpu.dram_active_pct is None and gpu.dram_estimate_pct is not None
+    series = Series("dram_estimate_pct" if estimated else "dram_active_pct", top=100)
+    return plain_history(gpu.index, series, title + ", estimated" * estimated, bandwidth_share(gpu)[1])
+
+
+def history_grid(state: State, histories: Sequence[History], across: int, width: int, height: int) -> list[Line]:
+    rows = [histories[at : at + across] for at in range(0, len(histories), across)]
+    widths = shares(width, across, _GAP)
+    lines: list[Line] = []
+    for row, row_height in zip(rows, shares(height, len(rows)), strict=True):
+        blocks = [_titled(state, one, size, row_height) for one, size in zip(row, widths, strict=False)]
+        lines += beside(blocks, widths, _GAP)
+    return lines
+
+
+def _titled(state: State, history: History, width: int, height: int) -> list[Line]:
+    window = state.window
+    note = next((note for note in history.notes if line_width(note) + len(history.title) + 6 <= width), None)
+    plot = time_plot(state.trends.of(history.source), history.series, window, width, height - 2)
+    return [rule(history.title, width, note), *plot, time_axis(window, width)]
+
+
+def overview_plots(state: State, width: int, height: int) -> list[Line]:
+    """As many servers' speeds as fit, the chosen or worst one among them. With no server, the GPUs' activity."""
+    servers = list(state.frame.servers)
+    if not servers:
+        return _fitted(state, [_activity(gpu) for gpu in state.frame.gpus], width, height, 0)
+    chosen = servers.index(state.server) if state.server else 0
+    speeds = [speed_history(server) for server in servers]
+    if height < 20 or len(servers) * _NARROWEST > width:
+        return _fitted(state, speeds, width, height, chosen)
+    loads = [history for server in servers for history in _load(server)]
+    if len(loads) * _NARROWEST > width:
+        loads = loads[::2]
+    lower = min(10, height * 2 // 5)
+    upper = history_grid(state, speeds, len(speeds), width, height - lower)
+    return upper + history_grid(state, loads, len(loads), width, lower)
+
+
+def _fitted(state: State, histories: list[History], width: int, height: int, chosen: int) -> list[Line]:
+    across = min(len(histories), max(1, (width + _GAP) // (_NARROWEST + _GAP)))
+    down = min(math.ceil(len(histories) / across), max(1, height // 6))
+    across = min(across, math.ceil(len(histories) / down))
+    start = chosen - chosen % (across * down)
+    return history_grid(state, histories[start : start + across * down], across, width, height)
+
+
+def _load(server: Server) -> tuple[History, History]:
+    name = short_name(server.url)
+    pool = number(server.kv_used_pct, unit="%")
+    return (
+        plain_history(server.url, Series("kv_used_pct", top=100), f"{name} KV pool in use", pool),
+        plain_history(server.url, Series("running"), f"{name} requests running", number(server.running)),
+    )
+
+
+def _activity(gpu: Gpu) -> History:
+    if bandwidth_share(gpu)[0] is not None:
+        return bandwidth_history(gpu, f"GPU{gpu.index} HBM bandwidth")
+    busy = number(gpu.gpu_util_pct, unit="%")
+    return plain_history(gpu.index, Series("gpu_util_pct", top=100), f"GPU{gpu.index} kernel busy", busy)

@@ -1,0 +1,82 @@
+"""The verdicts, each server with its GPUs, and the history of measured against expected."""
+
+from hbmtop.monitor.frame import Gpu, Server
+from hbmtop.outputs.verdict import verdicts
+from hbmtop.tui.lines import Line, rule
+from hbmtop.tui.marks import nothing_to_show, verdict_block
+from hbmtop.tui.screens.box_table import Row, box_table
+from hbmtop.tui.screens.events import event_line
+from hbmtop.tui.screens.histories import SMALLEST_PLOT, overview_plots
+from hbmtop.tui.state import Screen, State
+
+_NOTHING = "No GPU and no server can be seen. Name a server with --url, or try the simulated box with --mock."
+_ROOMY_PLOTS = 12
+
+
+class Overview(Screen):
+    hints = (("↑↓ enter", "open"),)
+
+    def __init__(self) -> None:
+        self._cursor: str | int | None = None  # a server's URL or a GPU's index
+        self._order: list[str | int] = []
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        frame, found = state.frame, verdicts(state.frame)
+        if not frame.gpus and not frame.servers:
+            return verdict_block(found, width, height - 4) + nothing_to_show(_NOTHING, width)
+        tight = 1 + len(frame.gpus) + len(frame.servers) + 1
+        detailed = height - tight - 2 * len(frame.servers) - len(found) - 4 >= _ROOMY_PLOTS
+        table = box_table(frame, self._cursor, width, detailed=detailed)
+        self._order = [key for key, _ in table if key is not None]
+        most = max(min(len(found) + 3, height // 3 + 1), min(height // 4, height - len(table) - SMALLEST_PLOT))
+        lines = verdict_block(found, width, most)
+        if detailed and lines:
+            lines += [[]] * max(1, len(found) + 3 - len(lines))  # a finding that comes or goes moves nothing
+        lines += self._window(table, height - len(lines))
+        events = self._events(state, width, 4 if height - len(lines) >= 30 else 0)
+        if (room := height - len(lines) - len(events)) >= SMALLEST_PLOT:
+            lines += overview_plots(state, width, room)
+        return lines + events
+
+    def press(self, state: State, key: str) -> bool:
+        steps = {"down": 1, "tab": 1, "up": -1, "shift+tab": -1}
+        if key in steps and self._order:
+            at = self._order.index(self._cursor) + steps[key] if self._cursor in self._order else min(0, steps[key])
+            self._cursor = self._order[at % len(self._order)]
+            self._choose(state)
+        elif key == "enter":
+            self._choose(state)
+            state.screen = "GPU" if isinstance(self._cursor, int) or not state.frame.servers else "Why"
+        elif key == "escape" and self._cursor is not None:
+            self._cursor = state.url = state.gpu_index = None
+        else:
+            return False
+        return True
+
+    def _choose(self, state: State) -> None:
+        rows: tuple[Server | Gpu, ...] = (*state.frame.servers, *state.frame.gpus)
+        for row in rows:
+            if isinstance(row, Gpu) and row.index == self._cursor:
+                state.gpu_index, state.url = row.index, row.url or state.url
+            elif isinstance(row, Server) and row.url == self._cursor:
+                state.url = row.url
+
+    def _window(self, table: list[Row], height: int) -> list[Line]:
+        """The heading, and the rows around the cursor."""
+        if len(table) <= height:
+            return [line for _, line in table]
+        rows, room = table[1:], max(1, height - 2)
+        at = next((at for at, (key, _) in enumerate(rows) if key is not None and key == self._cursor), 0)
+        start = max(0, min(at - room // 2, len(rows) - room))
+        more: Line = [("↑↓", "key"), (f" {start} rows above, {len(rows) - start - room} below", "dim")]
+        return [table[0][1], *(line for _, line in rows[start : start + room]), more]
+
+    @staticmethod
+    def _events(state: State, width: int, count: int) -> list[Line]:
+        lines: list[Line] = []
+        for logged in reversed(state.events) if count else ():
+            if logged.elapsed_s <= state.frame.elapsed_s:
+                lines.append(event_line(logged))
+                if len(lines) == count:
+                    break
+        return [rule("Latest events", width), *lines] if lines else []

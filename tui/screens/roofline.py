@@ -1,0 +1,209 @@
+"""The roofline with the live point, speed against batch, and what a change would give."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.base.units import DASH, compact, gib, number, rate
+from hbmtop.monitor.frame import Server
+from hbmtop.predictor.memory import memory_plan
+from hbmtop.predictor.setup import Load, scheduler_limits, setup_from_dict
+from hbmtop.predictor.step import step_model
+from hbmtop.predictor.throughput import Prediction, predict
+from hbmtop.tui.lines import Line, as_many_as_fit, beside, cell, cut_short, rule, shares, wrap
+from hbmtop.tui.marks import nothing_to_show, server_note
+from hbmtop.tui.screens.what_if import KNOBS, Case, changed, present, turn
+from hbmtop.tui.screens.why import NO_SERVER
+from hbmtop.tui.state import Screen, State
+from hbmtop.tui.xy_plot import Axis, XyPlot
+
+_NO_SETUP = "There is no roofline until the server's model, precision and GPUs are known."
+_TRAIL_S = 120.0
+_TERA = 1e12
+
+
+class Roofline(Screen):
+    hints = (("↑↓←→", "what if"), ("0", "reset"), ("tab", "next server"))
+
+    def __init__(self) -> None:
+        self._knob = 0
+        self._changes: dict[str, Any] = {}
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        server = state.server
+        if server is None:
+            return nothing_to_show(NO_SERVER, width)
+        try:
+            now = _present(state, server)
+            then = changed(now, self._changes) if self._changes else None
+            table = self._table(state, server, now, then, width)
+            widths, room = shares(width, 2, 2), max(6, height - len(table))
+            plots = [_roofline(state, server, now, then, widths[0], room), _speeds(server, now, then, widths[1], room)]
+        except HbmtopError as error:
+            return nothing_to_show(f"{error} {'Press 0 to undo the changes.' * bool(self._changes)}", width)
+        return beside(plots, widths) + table
+
+    def press(self, state: State, key: str) -> bool:
+        if key in ("up", "down"):
+            self._knob = (self._knob + (1 if key == "down" else -1)) % len(KNOBS)
+        elif key in ("left", "right") and state.server:
+            try:
+                now = _present(state, state.server)
+            except HbmtopError:
+                return False
+            self._changes = turn(now, self._changes, KNOBS[self._knob], 1 if key == "right" else -1)
+        elif key == "0":
+            self._changes = {}
+        else:
+            return super().press(state, key)
+        return True
+
+    def _table(self, state: State, server: Server, now: Case, then: Case | None, width: int) -> list[Line]:
+        widths = shares(width, 2, 2)
+        size = min(16, (widths[0] - 13) // 2)
+        knobs: list[Line] = []
+        for at, knob in enumerate(KNOBS):
+            before, after = (_shown(case.value(knob)) for case in (now, then or now))
+            other = f"←{after}→" if at == self._knob else f"{after} " if after != before else ""
+            knobs.append(
+                [
+                    (knob, "chosen" if at == self._knob else "dim"),
+                    (" " * (13 - len(knob)) + cell(before, size, right=True), ""),
+                    (cell(other, size + 1, right=True), "what_if" if after != before else "key"),
+                ]
+            )
+        engines = server.engines or 1
+        before_rows, after_rows = _results(now, engines, None), _results(then, engines, now) if then else {}
+        results: list[Line] = [
+            [
+                (cell(name, 13), "dim"),
+                (cell(value, size, right=True), ""),
+                (cell(after_rows.get(name, ""), size, right=True), "what_if"),
+            ]
+            for name, value in before_rows.items()
+        ]
+        heading: Line = [(" " * 13 + "now".rjust(size) + "what if".rjust(size), "bold")]
+        return [
+            rule("What if", width, server_note(state.frame, server.url)),
+            *beside([[heading, *knobs], [heading, *results]], widths),
+            *_remarks(now, then, width),
+        ]
+
+
+def _present(state: State, server: Server) -> Case:
+    stored = (state.frame.meta.setups or {}).get(server.url)
+    if not stored:
+        advice = (each.advice for each in state.frame.findings if each.url == server.url and each.code == "no_expected")
+        raise HbmtopError(_NO_SETUP, next(advice, ""))
+    trend = state.trends.of(server.url)
+    return present(setup_from_dict(stored), server, trend, state.frame.elapsed_s, state.frame.meta.run)
+
+
+def _shown(value: str | int | None) -> str:
+    return value if isinstance(value, str) else number(value)
+
+
+@lru_cache(maxsize=8)
+def _prediction(case: Case) -> Prediction:
+    return predict(case.setup, case.load)
+
+
+def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
+    found = _prediction(case)
+
+    def whole(value: float | None) -> float | None:
+        return None if value is None else value * engines
+
+    expected = rate(whole(found.expected_tokens_per_s)) if found.fits else "does not fit"
+    before = _prediction(against).expected_tokens_per_s if against else None
+    if before and found.expected_tokens_per_s:
+        expected += f" {found.expected_tokens_per_s / before - 1:+.0%}"
+    low, high = whole(found.expected_low_tokens_per_s), whole(found.expected_high_tokens_per_s)
+    return {
+        "expected": expected,
+        "range": DASH if low is None else f"{compact(low)}-{compact(high)}",
+        "roof": rate(whole(found.roof_tokens_per_s)),
+        "TPOT, ms": number(found.tpot_ms, 1),
+        "bound by": found.bound or DASH,
+        "KV pool": compact(found.kv_capacity_tokens * engines) if found.fits else DASH,
+        "room for": f"{(found.max_requests - round(case.load.batch)) * engines:,} req" if found.fits else DASH,
+    }
+
+
+def _remarks(now: Case, then: Case | None, width: int) -> list[Line]:
+    case = then or now
+    found, load = _prediction(case), case.load
+    held = min(found.max_requests, scheduler_limits(case.setup)[0])
+    if not found.fits:
+        text = memory_plan(case.setup).reason or ""
+    else:
+        remarks = (
+            "Extrapolated: far from any public measurement." * found.extrapolated,
+            f"Only {held:,} run at once; the rest wait." * (held < load.batch),
+            f"Output tok/s at {load.input_len:,.0f} tokens in, {load.output_len:,.0f} out.",
+            f"Weights {gib(found.weights_bytes, 0)} GiB.",
+        )
+        text = " ".join(filter(None, remarks))
+    lines = cut_short(wrap(text, width, "dim" if found.fits and not found.extrapolated else "what_if"), 2)
+    return lines + [[]] * (2 - len(lines)) * (width < 140)
+
+
+def _legend(then: Case | None, width: int, *parts: Line) -> Line:
+    marks: list[Line] = [[("●", "measured"), (" now", "dim")], [("◆", "what_if"), (" what if", "dim")] if then else []]
+    return [(" " * 6, ""), *as_many_as_fit(enumerate([*marks, *parts]), width - 6)]
+
+
+def _roofline(state: State, server: Server, now: Case, then: Case | None, width: int, height: int) -> list[Line]:
+    """Of one engine."""
+    cases = [(then, "what_if"), (now, "roof")] if then else [(now, "roof")]
+    roofs = [(step_model(case.setup), role) for case, role in cases]
+    peaks = [(steps.peak_flops / _TERA, steps.bandwidth_bytes_s / _TERA) for steps, _ in roofs]
+    least = min(bandwidth for _, bandwidth in peaks) / 5
+    plot = XyPlot(Axis(0.5, 5000, 10), Axis(least, max(peak for peak, _ in peaks) * 1.6, 10), width, height - 2)
+    for (peak, bandwidth), (_, role) in zip(peaks, roofs, strict=True):
+        plot.curve([(0.5, bandwidth * 0.5), (peak / bandwidth, peak), (5000, peak)], role)
+    trend, now_s = state.trends.of(server.url), state.frame.elapsed_s
+    trail = [trend.between(name, now_s - _TRAIL_S, now_s) for name in ("flops_per_byte", "flops_per_s")]
+    for intensity, flops in zip(*trail, strict=True) if len(trail[0]) == len(trail[1]) else ():
+        plot.mark(intensity, flops / _TERA, "·", "trail")
+    if then and _prediction(then).expected_tokens_per_s:
+        step = roofs[0][0].step(min(then.load.batch, max(1, _prediction(then).max_requests)), then.context)
+        plot.mark(step.flops / step.bytes_read, step.flops / step.total_s / _TERA, "◆", "what_if")
+    if server.flops_per_byte and server.flops_per_s:
+        plot.mark(server.flops_per_byte, server.flops_per_s / _TERA, "●", "measured")
+    ridge: Line = [(f"ridge at {peaks[-1][0] / peaks[-1][1]:,.0f}", "roof")]
+    legend = _legend(then, width, [("·", "trail"), (" trail", "dim")], ridge)
+    return [rule("TFLOP/s against FLOP/byte", width), *plot.lines(), legend]
+
+
+@lru_cache(maxsize=8)
+def _by_batch(case: Case, most: int) -> list[tuple[float, Prediction]]:
+    """Up to the largest batch that runs at once."""
+    held = max(1, min(_prediction(case).max_requests, scheduler_limits(case.setup)[0], most))
+    batches = sorted({min(held, round(2 ** (half / 2))) for half in range(2 * most.bit_length())})
+    return [(batch, predict(case.setup, Load(batch, case.load.input_len, case.load.output_len))) for batch in batches]
+
+
+def _speeds(server: Server, now: Case, then: Case | None, width: int, height: int) -> list[Line]:
+    engines = server.engines or 1
+    most = 2 ** math.ceil(math.log2(max(1024, now.load.batch, then.load.batch if then else 1)))
+    wanted = [(now, "roof_tokens_per_s", "roof"), (now, "expected_tokens_per_s", "expected")]
+    if then and (then.setup, then.context) != (now.setup, now.context):
+        wanted.insert(1, (then, "expected_tokens_per_s", "what_if"))
+    curves = {
+        role: [(batch, speed * engines) for batch, one in _by_batch(case, most) if (speed := getattr(one, name))]
+        for case, name, role in wanted
+    }
+    speeds = [speed for curve in curves.values() for _, speed in curve] + [server.tokens_per_s or 0]
+    speeds = [speed for speed in speeds if speed > 0] or [1]
+    plot = XyPlot(Axis(1, most, 2), Axis(min(speeds) / 1.5, max(speeds) * 1.3, 10), width, height - 2)
+    plot.upright(now.load.batch, "faint")
+    for role, curve in curves.items():
+        plot.curve(curve, role)
+    if then and (speed := _prediction(then).expected_tokens_per_s):
+        plot.mark(then.load.batch, speed * engines, "◆", "what_if")
+    if server.tokens_per_s:
+        plot.mark(now.load.batch, server.tokens_per_s, "●", "measured")
+    legend = _legend(then, width, [("⠒⠒", "expected"), (" expected", "dim")], [("⠒⠒", "roof"), (" roof", "dim")])
+    return [rule("Output tok/s against batch", width), *plot.lines(), legend]

@@ -1,0 +1,151 @@
+"""A run's progress, and its points: measured against expected, as a table and as bars."""
+
+from collections.abc import Sequence
+
+from hbmtop.base.units import DASH, duration, number, percent, rate
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.controls import Progress
+from hbmtop.monitor.point import Point
+from hbmtop.outputs.verdict import verdicts
+from hbmtop.tui.lines import Line, beside, cell, cut_short, rule, shares, spread, text_width, wrap
+from hbmtop.tui.marks import meter, nothing_to_show, status_role, verdict_block
+from hbmtop.tui.screens.histories import history_grid, speed_history
+from hbmtop.tui.state import Screen, State
+from hbmtop.tui.time_plot import round_top
+from hbmtop.tui.xy_plot import Axis, XyPlot
+
+# field: heading. Those that are the same at every point are said once, above the table.
+_SETTINGS = {
+    "url": "server",
+    "precision": "precision",
+    "kv_dtype": "KV",
+    "tp": "TP",
+    "cpu_offload_gb": "offload",
+    "sm_clock": "SM MHz",
+    "mem_clock": "mem MHz",
+    "power_limit": "cap W",
+    "batch": "batch",
+    "input_len": "in",
+    "output_len": "out",
+}
+_DETAIL_LINES = 2
+_LEAST_PLOT = 9
+
+
+class Sweep(Screen):
+    hints = (("↑↓", "choose"),)
+
+    def __init__(self) -> None:
+        self._cursor: int | None = None  # None follows the newest point
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        points = _points(state)
+        lines = _progress(state.progress, width) if state.progress else []
+        lines += verdict_block(verdicts(state.frame), width, min(3, max(1, len(state.frame.servers))))
+        room = height - len(lines)
+        if points:
+            at = len(points) - 1 if self._cursor is None else min(self._cursor, len(points) - 1)
+            rows = max(1, room - 2 - _DETAIL_LINES - (max(_LEAST_PLOT, room // 3) if room >= 18 else 0))
+            lines += _table(points, at, width, rows) + _detail(points[at], width)
+        else:
+            lines += [*nothing_to_show("The table fills as each point ends.", width), []]
+        if (room := height - len(lines)) >= 6:
+            halves = shares(width, 2, 2)
+            if server := state.server:
+                live = history_grid(state, [speed_history(server)], 1, halves[1], room)
+                lines += beside([_plot(points, halves[0], room), live], halves)
+            else:
+                lines += _plot(points, width, room)
+        return lines
+
+    def press(self, state: State, key: str) -> bool:
+        steps, last = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}, len(_points(state)) - 1
+        if key not in steps:
+            return super().press(state, key)
+        at = (last if self._cursor is None else self._cursor) + steps[key]
+        self._cursor = None if at >= last else max(0, at)
+        return True
+
+
+def _points(state: State) -> Sequence[Point]:
+    return (state.progress and state.progress.points) or state.points
+
+
+def _progress(progress: Progress, width: int) -> list[Line]:
+    left = "" if progress.left_s is None else f", {duration(progress.left_s)} left"
+    tally = f" {progress.done} of {progress.total} done{left}"
+    bar = meter(100 * progress.done / max(1, progress.total), width - max(32, len(tally)), "measured")
+    return [spread(bar, [(tally, "bold")], width), [(progress.text, "")]]
+
+
+def _setting(point: Point, field: str) -> str:
+    value = getattr(point, field)
+    if field == "url" and value:
+        return short_name(value)
+    return DASH if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _ratio(point: Point) -> float | None:
+    return (
+        point.tokens_per_s / point.expected_tokens_per_s if point.tokens_per_s and point.expected_tokens_per_s else None
+    )
+
+
+def _figures(point: Point) -> dict[str, str]:
+    return {
+        "tok/s": rate(point.tokens_per_s),
+        "expected": rate(point.expected_tokens_per_s) + "*" * bool(point.extrapolated and point.expected_tokens_per_s),
+        "ratio": percent(_ratio(point)),
+        "roof": rate(point.roof_tokens_per_s),
+        "TPOT ms": number(point.tpot_ms, 1),
+        "TTFT ms": number(point.ttft_ms),
+        "J/token": number(point.joules_per_token, 2),
+        "KV peak": number(point.kv_peak_pct, 0, "%"),
+    }
+
+
+def _table(points: Sequence[Point], at: int, width: int, most: int) -> list[Line]:
+    several = len({point.point for point in points}) < len(points)  # else a URL differs only by its restart's port
+    fields = [field for field in _SETTINGS if field != "url" or several]
+    varied = [field for field in fields if len({getattr(point, field) for point in points}) > 1] or ["batch"]
+    same = [f"{_SETTINGS[f]} {_setting(points[0], f)}" for f in fields if f not in varied and getattr(points[0], f)]
+    start = max(0, min(at - most // 2, len(points) - most))
+    shown = points[start : start + most]
+    rows = [{"#": str(p.point), **{_SETTINGS[f]: _setting(p, f) for f in varied}, **_figures(p)} for p in shown]
+    sizes = {title: max(len(title), *(text_width(row[title]) for row in rows)) + 2 for title in rows[0]}
+    while sum(sizes.values()) > width - 13 and len(sizes) > len(varied) + 4:
+        sizes.popitem()
+    lines = [
+        rule(f"Points {start + 1}-{start + len(shown)} of {len(points)}", width, [(", ".join(same), "dim")]),
+        [("".join(title.rjust(size) for title, size in sizes.items()), "dim")],
+    ]
+    for place, (point, row) in enumerate(zip(shown, rows, strict=True), start):
+        first, *rest = (cell(row[title], size, right=True) for title, size in sizes.items())
+        status = "" if point.status == "ok" else f"  {point.status.replace('_', ' ')}"
+        line: Line = [(first, "chosen" if place == at else "dim"), ("".join(rest), "dim" if status else "")]
+        reason = f": {point.reason}" if status and point.reason and width - sum(sizes.values()) > 30 else ""
+        lines.append([*line, (status, status_role(point.status)), (reason, "dim")])
+    return lines
+
+
+def _detail(point: Point, width: int) -> list[Line]:
+    text = point.reason or (
+        f"{rate(point.tokens_per_s)} tok/s, spread {rate(point.tokens_per_s_spread)}, "
+        f"over {duration(point.duration_s)}; "
+        f"expected {rate(point.expected_low_tokens_per_s)} to {rate(point.expected_high_tokens_per_s)}"
+        f"{' (* extrapolated)' * bool(point.extrapolated)}; p99 TPOT {number(point.tpot_p99_ms, 1, ' ms')}, "
+        f"p99 TTFT {number(point.ttft_p99_ms, 0, ' ms')}."
+    )
+    lines = cut_short(wrap(text, width, "dim", [(f"#{point.point} ", "bold")]), _DETAIL_LINES)
+    return lines + [[]] * (_DETAIL_LINES - len(lines))
+
+
+def _plot(points: Sequence[Point], width: int, height: int) -> list[Line]:
+    """A point on the diagonal ran as expected."""
+    pairs = [(p.expected_tokens_per_s, p.tokens_per_s, p) for p in points if p.expected_tokens_per_s and p.tokens_per_s]
+    top = round_top(max((max(expected, measured) for expected, measured, _ in pairs), default=1000) * 1.05)
+    plot = XyPlot(Axis(0, top), Axis(0, top), width, height - 1)
+    plot.curve([(0, 0), (top, top)], "faint")
+    for expected, measured, point in pairs:
+        plot.mark(expected, measured, *(("●", "measured") if point.status == "ok" else ("○", "warning")))
+    return [rule("Measured against expected", width, [("tok/s", "dim")]), *plot.lines()]

@@ -1,0 +1,117 @@
+"""A server's present setup and load, and the same with the user's changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.frame import Server
+from hbmtop.predictor.accelerators import ACCELERATORS
+from hbmtop.predictor.planning import valid_tps
+from hbmtop.predictor.precisions import PRECISIONS
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.tui.trends import Trend
+
+KNOBS = ("batch", "precision", "KV precision", "TP", "context", "memory clock", "accelerator")
+_SETUP_FIELDS = {"precision": "precision", "KV precision": "kv_dtype", "TP": "tp", "memory clock": "mem_clock_mhz"}
+_POOL_KNOBS = {"precision", "KV precision", "TP", "accelerator"}
+_RECENT_S = 60.0
+_USUAL_LEN = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    setup: Setup
+    load: Load
+
+    @property
+    def context(self) -> int:
+        return round(self.load.input_len + self.load.output_len / 2)
+
+    def value(self, knob: str) -> Any:
+        setup = self.setup
+        return {
+            "batch": round(self.load.batch),
+            "precision": setup.precision,
+            "KV precision": setup.kv_dtype or "auto",
+            "TP": setup.tp,
+            "context": self.context,
+            "memory clock": round(setup.mem_clock_mhz or setup.accelerator.mem_clock_mhz or 0) or None,
+            "accelerator": setup.accelerator.key,
+        }[knob]
+
+
+def present(setup: Setup, server: Server, trend: Trend, now_s: float, run: dict[str, Any] | None) -> Case:
+    """For one engine. A run states its lengths; else a request is on average halfway through its output."""
+
+    def recent(name: str) -> float | None:
+        values = trend.between(name, now_s - _RECENT_S, now_s)
+        return sum(values) / len(values) if values else None
+
+    context = recent("context_tokens")
+    prompt = recent("prompt_len_tokens") or (context * 2 / 3 if context else _USUAL_LEN)
+    output = max(16.0, 2 * (context - prompt)) if context else _USUAL_LEN
+    lengths = [float(f"{max(1.0, length):.2g}") for length in (prompt, output)]  # rounded, to hold still
+    stated = [_only((run or {}).get(name)) for name in ("input_len", "output_len")]
+    input_len, output_len = (given or seen for given, seen in zip(stated, lengths, strict=True))
+    return Case(setup, Load(max(1, round((server.running or 0) / (server.engines or 1))), input_len, output_len))
+
+
+def _only(value: object) -> float | None:
+    one = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return one if isinstance(one, int) else None
+
+
+def changed(case: Case, changes: dict[str, Any]) -> Case:
+    """Raises HbmtopError for a setup that cannot be."""
+    settings = {field: changes[knob] for knob, field in _SETUP_FIELDS.items() if knob in changes}
+    if "accelerator" in changes:
+        settings = {"mem_clock_mhz": None, "sm_clock_mhz": None} | settings
+        settings["accelerator"] = ACCELERATORS[changes["accelerator"]]
+    if _POOL_KNOBS & changes.keys():
+        settings["kv_capacity_tokens"] = None  # the pool that the server reports no longer applies
+    load = replace(case.load, batch=changes.get("batch", case.load.batch))
+    if context := changes.get("context"):
+        output_len = min(load.output_len, context)
+        load = replace(load, input_len=context - output_len / 2, output_len=output_len)
+        if case.setup.max_model_len and load.input_len + output_len > case.setup.max_model_len:
+            settings["max_model_len"] = round(load.input_len + output_len)
+    return Case(replace(case.setup, **settings), load)
+
+
+def turn(case: Case, changes: dict[str, Any], knob: str, step: int) -> dict[str, Any]:
+    """The changes after one step of a knob. A knob that comes back to the present value is no longer a change."""
+    others = {name: value for name, value in changes.items() if name != knob}
+    if knob == "accelerator":
+        others.pop("memory clock", None)
+    try:
+        unturned = changed(case, others)
+    except HbmtopError:
+        unturned = case
+    own = unturned.value(knob)
+    values = list(_choices(unturned, knob))
+    now = changes.get(knob, own)
+    if own is None:
+        return changes
+    if isinstance(own, str):
+        values = values if own in values else [own, *values]
+        value = values[(values.index(now) + step) % len(values)] if now in values else own
+    else:
+        values = sorted({*values, own, now})
+        value = values[max(0, min(values.index(now) + step, len(values) - 1))]
+    return others if value == own else others | {knob: value}
+
+
+def _choices(case: Case, knob: str) -> Sequence[Any]:
+    setup = case.setup
+    rated_mhz = setup.accelerator.mem_clock_mhz or 0
+    choices: dict[str, Sequence[Any]] = {
+        "batch": [2**power for power in range(13)],
+        "precision": list(PRECISIONS),
+        "KV precision": ["auto", "fp8"],
+        "TP": valid_tps(setup, 16),
+        "context": [2**power for power in range(7, 18)],
+        "memory clock": [round(rated_mhz * tenths / 10) for tenths in range(3, 11) if rated_mhz],
+        "accelerator": [key for key, one in ACCELERATORS.items() if one.bandwidth_gb_s and one.dense_tflops_fp16],
+    }
+    return choices[knob]

@@ -1,0 +1,126 @@
+"""Where one step's time goes, the evidence, what was ruled out, and what cannot be seen."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hbmtop.base.units import DASH, number, percent, rate
+from hbmtop.monitor.frame import Finding, Server
+from hbmtop.tui.lines import Line, beside, labelled, rule, shares, wrap
+from hbmtop.tui.marks import BAR, nothing_to_show, server_note, status_role, verdict_block, verdict_of
+from hbmtop.tui.screens.histories import history_grid, plain_history, speed_history
+from hbmtop.tui.state import Screen, State
+from hbmtop.tui.time_plot import Series
+
+NO_SERVER = "No server is being watched. Start a vLLM on this host, or name one with --url."
+# field: (name, role, what it is)
+_PARTS = {
+    "step_weights_ms": ("weights", "weights", "reading the weights from HBM"),
+    "step_kv_ms": ("KV", "kv", "reading each request's KV cache"),
+    "step_arithmetic_ms": ("arithmetic", "arithmetic", "decode arithmetic beyond the reads"),
+    "step_prefill_ms": ("prefill", "prefill", "computing new prompts"),
+    "step_allreduce_ms": ("all-reduce", "other", "joining the GPUs' partial results"),
+    "step_offload_ms": ("offload", "roof", "fetching weights from the host"),
+    "step_overhead_ms": ("overhead", "overhead", "kernel launches and the scheduler"),
+}
+_TWO_COLUMNS = 140
+_NOTE_WIDTH = 36
+
+
+class Why(Screen):
+    hints = (("tab", "next server"),)
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        server = state.server
+        if server is None:
+            return nothing_to_show(NO_SERVER, width)
+        found = [
+            each
+            for each in state.frame.findings
+            if each.url == server.url or (not each.url and each.gpu in server.gpus)
+        ]
+        lines = verdict_block([replace(each, details=()) for each in verdict_of(state.frame, server.url)], width, 1)
+        note = server_note(state.frame, server.url)
+        if width >= _TWO_COLUMNS:
+            left, right = widths = shares(width, 2, 2)
+            lines += beside([_step(server, note, left) + _load(server, left), _evidence(server, found, right)], widths)
+        else:
+            lines += _step(server, note, width) + _evidence(server, found, width) + _load(server, width)
+        if (room := height - len(lines)) >= 7:
+            step = plain_history(server.url, Series("step_ms"), "Step, ms", number(server.step_ms, 1))
+            context = plain_history(server.url, Series("context_tokens"), "Context", number(server.context_tokens))
+            queue = plain_history(server.url, Series("waiting"), "Requests waiting", number(server.waiting))
+            histories = [speed_history(server), step, context, queue]
+            lines += history_grid(state, histories[: 4 if room >= 18 else 2], 2, width, room)
+        return lines
+
+
+def _step(server: Server, note: Line, width: int) -> list[Line]:
+    parts = [(*about, ms) for field, about in _PARTS.items() if (ms := getattr(server, field)) is not None]
+    parts = [part for part in parts if part[0] != "offload" or part[3]]
+    if not parts:
+        reason = "No step is being timed now, or there is no expected value to split it by."
+        return [rule("One step", width, note), *wrap(reason, width, "dim")]
+    predicted = sum(part[3] for part in parts)
+    lines = [rule(f"One step: {number(server.step_ms, 1, ' ms')} measured, {predicted:,.1f} ms expected", width, note)]
+    if (unexplained := server.step_unexplained_ms) is not None:
+        role = "warning" if server.status == "slow" else "dim"
+        parts.append(("unexplained", role, "measured less all of the above", unexplained))
+    whole = max(server.step_ms or 0.0, predicted, 1e-9)
+    room = max(8, width - 28 - (_NOTE_WIDTH if width >= 76 else 0))
+    start = 0.0
+    for name, role, about, ms in parts:  # each bar starts where the one above it ends
+        ends = sorted(max(0, min(room, round(at / whole * room))) for at in (start, start + ms))
+        start += ms
+        share = percent(ms / server.step_ms) if server.step_ms else DASH
+        lines.append(
+            [
+                (f"{name:<12}{ms:>7,.1f} ms", role if role == "warning" else ""),
+                (f"{share:>5} ", "dim"),
+                (" " * ends[0] + (BAR if ms >= 0 else "←") * (ends[1] - ends[0]) + " " * (room - ends[1]), role),
+                (f"  {about}" if width >= 76 else "", "dim"),
+            ]
+        )
+    if server.extrapolated:
+        lines += wrap("Expected is extrapolated: no public measurement is near this setup.", width, "what_if")
+    return lines
+
+
+def _evidence(server: Server, found: list[Finding], width: int) -> list[Line]:
+    lines = [rule("Evidence", width)]
+    if not found:
+        lines.append([("No finding stands for this server or its GPUs.", "dim")])
+    for finding in found:
+        cost = "" if finding.cost_tokens_per_s is None else f" Costs {rate(finding.cost_tokens_per_s)} tok/s."
+        mark = "·" if finding.severity == "info" else "▲"
+        lead: Line = [(f"{mark} ", status_role(finding.severity))]
+        lines += wrap(f"{finding.message}{cost} ({finding.code})", width, "", lead)
+        if finding.advice:
+            lines += wrap(finding.advice, width, "bold", [("  → ", "key")])
+    lines += _causes("Ruled out", (cause for each in found for cause in each.ruled_out), width)
+    return lines + _causes("Cannot be seen", (cause for each in found for cause in each.unseen), width)
+
+
+def _causes(title: str, causes: Iterable[str], width: int) -> list[Line]:
+    text = "; ".join(dict.fromkeys(causes))
+    return [rule(title, width), *wrap(text, width)] if text else []
+
+
+def _load(server: Server, width: int) -> list[Line]:
+    rows = [
+        ("decode batch", number(server.decode_batch, 1)),
+        ("context", number(server.context_tokens, 0, " tokens")),
+        ("mean prompt", number(server.prompt_len_tokens, 0, " tokens")),
+        ("prefill", number(server.prompt_tokens_per_s, 0, " tok/s")),
+        ("prefix hits", number(server.prefix_hit_pct, 0, "%")),
+        ("drafts kept", number(server.acceptance_pct, 0, "%")),
+        ("engine busy", number(server.busy_pct, 0, "%")),
+        ("engine CPU", number(server.engine_cpu_pct, 0, "% of a core")),
+        ("CPU quota hit", number(server.cpu_throttled_pct, 0, "%")),
+        ("TTFT", number(server.ttft_ms, 0, " ms")),
+        ("TPOT", number(server.tpot_ms, 1, " ms")),
+        ("preemptions", number(server.preemptions)),
+    ]
+    across = max(1, min(4, width // 26))
+    widths, down = shares(width, across), len(rows) // across
+    blocks = [labelled(rows[at * down : (at + 1) * down], 14, 99) for at in range(across)]
+    return [rule("The load", width), *beside(blocks, widths, 0)]

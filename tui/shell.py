@@ -1,0 +1,101 @@
+"""The Textual app. It owns the terminal, and wires a view to a feed and to the keys."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+from textual import events
+from textual.app import App, ComposeResult
+
+from hbmtop.tui.canvas import Canvas
+from hbmtop.tui.feed import Feed
+from hbmtop.tui.lines import Line
+from hbmtop.tui.look import Look
+from hbmtop.tui.terminal import drawing_on_stdout
+
+_IDLE_REDRAW_S = 1.5  # with no item and no key, so that messages lapse and a silent feed is shown as such
+
+
+class View(Protocol):
+    def show(self, item: Any) -> None: ...
+
+    def draw(self, width: int, height: int) -> list[Line]: ...
+
+    def press(self, key: str) -> bool:
+        """`key` is the character typed, or a name such as `up`. False if the view has no use for it."""
+
+
+class Shell(App[None], inherit_bindings=False):
+    TITLE = "hbmtop"
+    ENABLE_COMMAND_PALETTE = False
+    CSS = "Screen { overflow: hidden; } Canvas { width: 100%; height: 100%; }"
+
+    def __init__(self, view: View, items: Feed[Any] | Iterator[Any] | None, look: Look) -> None:
+        super().__init__(ansi_color=True)
+        self.view, self.look = view, look
+        self.feed = items if items is None or isinstance(items, Feed) else Feed(items)
+        self._canvas = Canvas()
+        self._idle_timer: asyncio.TimerHandle | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+
+    def on_mount(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self.call_later, self.redraw)
+
+        if self.feed:
+            self.feed.wake = wake
+        self.redraw()
+
+    def on_unmount(self) -> None:
+        if self.feed:
+            self.feed.close()
+        if self._idle_timer:
+            self._idle_timer.cancel()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self._canvas.show(self.view.draw(*event.size), *event.size, self.look)
+
+    def on_key(self, event: events.Key) -> None:
+        key = event.character if event.character and event.is_printable else event.key
+        if key == "ctrl+c":
+            self.exit()
+        elif key == "ctrl+z":
+            self.action_suspend_process()
+        elif key == "ctrl+l":
+            self._canvas.refresh()
+        elif not self.view.press(key):
+            if key in ("q", "Q"):
+                self.exit()
+            elif key == "t":
+                self.look = replace(self.look, light=not self.look.light)
+        self.redraw()
+
+    def redraw(self) -> None:
+        if self.feed:
+            ended = self.feed.ended
+            for item in self.feed.take():
+                self.view.show(item)
+            if ended:
+                self.exit()
+        self._canvas.show(self.view.draw(*self.size), *self.size, self.look)
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_REDRAW_S, self.call_later, self.redraw)
+
+
+def run_view(view: View, items: Feed[Any] | Iterator[Any], *, ascii: bool) -> None:
+    """Show `view` until `q`, or until `items` end. An error of theirs is raised once the terminal is restored."""
+    with drawing_on_stdout():
+        app = Shell(view, items, Look.of_terminal(ascii=ascii))
+        app.run(mouse=False)  # the mouse stays the terminal's, to copy a verdict with
+    if app.feed and app.feed.error:
+        raise app.feed.error
+    if app.return_code:
+        raise SystemExit(app.return_code)

@@ -1,0 +1,79 @@
+"""What every screen draws from: the frame, what came before it, and what the user has chosen."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hbmtop.monitor.controls import Progress
+from hbmtop.monitor.frame import Event, Frame, Gpu, Meta, Server
+from hbmtop.monitor.point import Point
+from hbmtop.tui.lines import Line
+from hbmtop.tui.time_plot import Window
+from hbmtop.tui.trends import Trends
+
+SPANS_S = (60.0, 300.0, 900.0)
+KEPT_EVENTS = 2000
+
+
+class Logged(NamedTuple):
+    time: str
+    elapsed_s: float
+    event: Event
+
+
+@dataclass(slots=True)
+class State:
+    frame: Frame = field(default_factory=lambda: Frame("", 0, 0.0, Meta()))
+    trends: Trends = field(default_factory=Trends)
+    events: Sequence[Logged] = field(default_factory=lambda: deque(maxlen=KEPT_EVENTS))  # oldest first
+    points: Sequence[Point] = ()
+    progress: Progress | None = None
+    screen: str = "Overview"
+    url: str | None = None
+    gpu_index: int | None = None
+    span_s: float | None = None  # None widens the plots as the history grows
+
+    @property
+    def server(self) -> Server | None:
+        """The chosen server; until one is chosen, the one with the worst finding."""
+        servers = {server.url: server for server in self.frame.servers}
+        urls = (self.url, *(each.url for each in self.frame.findings if each.severity != "info"), *servers)
+        return next((servers[url] for url in urls if url in servers), None)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        gpus = {gpu.index: gpu for gpu in self.frame.gpus}
+        indexes = (self.gpu_index, *(each.gpu for each in self.frame.findings if each.severity != "info"), *gpus)
+        return next((gpus[index] for index in indexes if index in gpus), None)
+
+    @property
+    def window(self) -> Window:
+        interval_s = self.frame.meta.interval_s or 1.0
+        wanted_s = max(min(self.frame.elapsed_s - self.trends.first_s, SPANS_S[1]), 10 * interval_s)
+        span_s = self.span_s or next((span for span in SPANS_S if span >= wanted_s), SPANS_S[-1])
+        return Window(self.frame.elapsed_s, span_s, 2.5 * max(1.0, interval_s))
+
+    def next_server(self, step: int) -> None:
+        if server := self.server:
+            self.url = self.frame.servers[(self.frame.servers.index(server) + step) % len(self.frame.servers)].url
+
+    def next_gpu(self, step: int) -> None:
+        if gpu := self.gpu:
+            self.gpu_index = self.frame.gpus[(self.frame.gpus.index(gpu) + step) % len(self.frame.gpus)].index
+
+
+class Screen:
+    """A screen may return more lines than `height`; the viewer then scrolls them."""
+
+    hints: tuple[tuple[str, str], ...] = ()
+
+    def draw(self, state: State, width: int, height: int) -> list[Line]:
+        raise NotImplementedError
+
+    def press(self, state: State, key: str) -> bool:
+        """Tab moves on to the next server, unless the screen has its own use for it."""
+        if key not in ("tab", "shift+tab"):
+            return False
+        state.next_server(1 if key == "tab" else -1)
+        return True
