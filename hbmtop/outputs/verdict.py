@@ -11,6 +11,7 @@ from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
 
 _ALARM_LABELS = {"warning": "WARN", "critical": "CRIT"}
 _CALM_STATUSES = ("busy", "idle", "unknown", "ok")
+_SYMPTOMS = ("slow", "slower_than_twin", "below_range")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +31,25 @@ def verdicts(frame: Frame) -> list[Verdict]:
     found = [_of_server(one, [each for each in frame.findings if each.url == one.url]) for one in frame.servers]
     if others := [finding for finding in frame.findings if finding.url not in urls]:
         severity = _worst(others)
-        first, *rest = map(sentence, others)
+        first, *rest = _sentences(others)
         found.append(Verdict(_ALARM_LABELS.get(severity or "", "NOTE"), severity, None, first, tuple(rest)))
     return sorted(found, key=lambda verdict: -max(0, rank(verdict.severity)))
 
 
 def sentence(finding: Finding) -> str:
     return f"{finding.message} {finding.advice}".strip()
+
+
+def _sentences(findings: Sequence[Finding]) -> list[str]:
+    """One fault on several GPUs is told once."""
+    alike: dict[object, list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault(finding.message if finding.gpu is None else finding.code, []).append(finding)
+    sentences = []
+    for first, *rest in alike.values():
+        others = ", ".join(f"GPU{finding.gpu}" for finding in rest if finding.gpu is not None)
+        sentences.append(" ".join(filter(None, (first.message, others and f"Also {others}.", first.advice))))
+    return sentences
 
 
 def _worst(findings: Sequence[Finding]) -> str | None:
@@ -50,8 +63,8 @@ def _of_server(server: Server, findings: list[Finding]) -> Verdict:
     name = " ".join(filter(None, (server.model, short_name(server.url))))
     headline = "   ".join(filter(None, (name, _figures(server), None if alarm else _room(server))))
     if any(map(is_cause, findings)):  # the headline already has the symptom
-        findings = [finding for finding in findings if finding.code not in ("slow", "below_range")]
-    return Verdict(label, severity if alarm else None, server.url, headline, tuple(map(sentence, findings)))
+        findings = [finding for finding in findings if finding.code not in _SYMPTOMS]
+    return Verdict(label, severity if alarm else None, server.url, headline, tuple(_sentences(findings)))
 
 
 def _figures(server: Server) -> str:
@@ -59,7 +72,7 @@ def _figures(server: Server) -> str:
         return "no answer" if server.age_s is None else f"no reading for {duration(server.age_s)}"
     if server.status == "starting":
         return "not answering yet"
-    if server.status == "stalled":
+    if server.status == "stalled" and not server.tokens_per_s:
         return f"no tokens, with {number(server.running)} running and {number(server.waiting)} waiting"
     if server.status == "idle":
         return "no requests"

@@ -1,0 +1,170 @@
+"""Turn each frame's claims into findings that hold steady, a status for each server, and events."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.codes import CODES, rank, worst_first
+from hbmtop.monitor.facts import Facts, ServerFacts
+from hbmtop.monitor.frame import Event, Finding, Frame, Server
+from hbmtop.monitor.rules.claims import SILENCE_RULES, Claimed, claims
+from hbmtop.monitor.rules.hardware import describe_xid, xid_severity
+from hbmtop.monitor.rules.views import NOT_ANSWERING, Moment
+
+_EARLY_S = 0.25  # a tick may come a little before its time
+_DENSE_EVERY_S, _DENSE_FOR_S, _SPARSE_EVERY_S, _MOMENTS_KEPT = 0.7, 32.0, 30.0, 64
+_SILENCING = frozenset(rule.__name__ for rule in SILENCE_RULES)
+_STATUS_OF_CODE = {
+    "stalled": "stalled",
+    "kv_full": "kv_full",
+    "slow": "slow",
+    "slower_than_twin": "slow",
+    "queue": "busy",
+}
+# A standing finding hides these of the same server or GPU, which say the same less well.
+_HIDES = {
+    "kv_full": ("kv_filling", "queue"),
+    "slow": ("slower_than_twin", "below_range"),
+    "slower_than_twin": ("below_range",),
+    "power_capped": ("power_limit_low",),
+    "thermal": ("gpu_hot",),
+    "cpu_throttled": ("cpu_bound",),
+}
+_EVERYDAY_STATUSES = ("idle", "unknown", "ok")
+_SPEED_REMEMBERED_S = 30.0
+_SUSPECT_QUIET_S = 3.0
+
+_Key = tuple[str, int | str | None]  # a code and its subject
+
+
+@dataclass(slots=True)
+class _Hold:
+    finding: Finding
+    since_s: float
+    seen_s: float
+    raised: bool = False
+
+
+class Judge:
+    def __init__(self) -> None:
+        self.undecided = False  # a warning is suspected, and has not held for long enough yet
+        self._past: list[Moment] = []
+        self._last: Moment | None = None
+        self._holds: dict[tuple[_Key, str], _Hold] = {}  # one for each severity, so that it cannot flicker either
+        self._standing: dict[_Key, Finding] = {}
+        self._statuses: dict[str, str] = {}
+        self._judged_s: dict[str, float] = {}  # when each server last had a speed
+
+    def judge(self, frame: Frame, facts: Facts) -> Frame:
+        self._hold(claims(frame, facts, self._past), frame)
+        standing = self._raised() | {(one.code, f"{one.url} {one.message}"): one for one in facts.notices}
+        codes: dict[object, set[str]] = {}
+        for code, subject in standing:
+            codes.setdefault(subject, set()).add(code)
+        self._judged_s = {
+            one.url: self._judged_s.get(one.url, float("-inf")) if one.speed is None else frame.elapsed_s
+            for one in frame.servers
+        }
+        statuses = {
+            one.url: self._status(one, facts.servers.get(one.url) or ServerFacts(), codes.get(one.url, set()), frame)
+            for one in frame.servers
+        }
+        events = (*self._happenings(frame, facts), *_changes(self._standing, standing), *self._moves(statuses))
+        self.undecided = any(
+            not hold.raised and hold.finding.severity != "info" for hold in self._holds.values()
+        ) or any(
+            max(one.quiet_s, default=0) > 0 and statuses.get(url) != "stalled" for url, one in facts.servers.items()
+        )
+        self._standing, self._statuses = standing, statuses
+        self._remember(frame, facts)
+        return replace(
+            frame,
+            servers=tuple(
+                one if one.status == statuses[one.url] else replace(one, status=statuses[one.url])
+                for one in frame.servers
+            ),
+            findings=tuple(sorted(standing.values(), key=worst_first)),
+            events=frame.events + events,
+        )
+
+    def _hold(self, claimed: Iterable[Claimed], frame: Frame) -> None:
+        now_s, silent = frame.elapsed_s, set()
+        holds: dict[tuple[_Key, str], _Hold] = {}
+        for subject, finding in claimed:
+            key = (finding.code, subject), finding.severity
+            hold = holds[key] = self._holds.get(key) or _Hold(finding, now_s, now_s)
+            hold.finding, hold.seen_s = finding, now_s
+            hold.raised |= now_s - hold.since_s >= CODES[finding.code].on_s - _EARLY_S
+            if finding.code in _SILENCING:
+                silent.add(subject)
+        present = {None, *(gpu.index for gpu in frame.gpus), *(one.url for one in frame.servers)} - silent
+        for key, hold in self._holds.items():
+            (code, subject), _ = key
+            if key not in holds and hold.raised and subject in present and now_s - hold.seen_s < CODES[code].off_s:
+                holds[key] = hold
+        self._holds = holds
+
+    def _raised(self) -> dict[_Key, Finding]:
+        raised: dict[_Key, Finding] = {}
+        for (key, severity), hold in self._holds.items():
+            if hold.raised and (key not in raised or rank(severity) > rank(raised[key].severity)):
+                raised[key] = hold.finding
+        hidden = {(other, subject) for code, subject in raised for other in _HIDES.get(code, ())}
+        return {key: finding for key, finding in raised.items() if key not in hidden}
+
+    def _status(self, server: Server, facts: ServerFacts, codes: set[str], frame: Frame) -> str:
+        if server.status in NOT_ANSWERING:
+            return server.status
+        for code, status in _STATUS_OF_CODE.items():
+            if code in codes:
+                return status
+        if server.running == 0 and not server.waiting and not server.tokens_per_s:
+            return "idle"
+        doubted = (("slow", server.url), "warning") in self._holds or max(facts.quiet_s, default=0) >= _SUSPECT_QUIET_S
+        if doubted or "above_roof" in codes or facts.unknown or server.tokens_per_s is None:
+            return "unknown"
+        judged = frame.elapsed_s - self._judged_s[server.url] < _SPEED_REMEMBERED_S
+        low = server.expected_low_tokens_per_s
+        return "ok" if judged or server.running == 0 or (low is not None and server.tokens_per_s >= low) else "unknown"
+
+    def _happenings(self, frame: Frame, facts: Facts) -> Iterator[Event]:
+        for gpu in frame.gpus:
+            if gpu.xid is None:
+                continue
+            before = self._last.gpus.get(gpu.index) if self._last else None
+            if before is None or before.xid != gpu.xid or (gpu.xid_age_s or 0) < (before.xid_age_s or 0):
+                message = f"GPU{gpu.index} reported {describe_xid(gpu.xid)}."
+                yield Event("xid", "happened", xid_severity(gpu.xid), gpu.index, gpu.url, message)
+        for url, one in facts.servers.items():
+            if one.restarted:
+                yield Event("restart", url=url, message=f"{short_name(url)} restarted: its counters began again.")
+
+    def _moves(self, statuses: Mapping[str, str]) -> Iterator[Event]:
+        for url, status in statuses.items():
+            before = self._statuses.get(url, status)
+            if before != status and not (before in _EVERYDAY_STATUSES and status in _EVERYDAY_STATUSES):
+                yield Event("status", url=url, message=f"{short_name(url)} went from {before} to {status}.")
+
+    def _remember(self, frame: Frame, facts: Facts) -> None:
+        now_s, past = frame.elapsed_s, self._past
+        gpus, servers = {gpu.index: gpu for gpu in frame.gpus}, {one.url: one for one in frame.servers}
+        self._last = Moment(now_s, gpus, servers, dict(facts.servers))
+        if past and now_s - past[-1].elapsed_s < _DENSE_EVERY_S:
+            return
+        past.append(self._last)
+        for at in range(len(past) - 2, 0, -1):
+            if now_s - past[at].elapsed_s > _DENSE_FOR_S:
+                if past[at].elapsed_s - past[at - 1].elapsed_s < _SPARSE_EVERY_S:
+                    del past[at]
+                break
+        del past[:-_MOMENTS_KEPT]
+
+
+def _changes(before: Mapping[_Key, Finding], now: Mapping[_Key, Finding]) -> Iterator[Event]:
+    """Information comes and goes with the traffic, and an Xid has its own event."""
+    for change, these, others in (("cleared", before, now), ("raised", now, before)):
+        for key, one in these.items():
+            other = others.get(key)
+            if one.severity != "info" and one.code != "xid" and (other is None or other.severity == "info"):
+                severity = one.severity if change == "raised" else "info"
+                yield Event(one.code, change, severity, one.gpu, one.url, one.message)

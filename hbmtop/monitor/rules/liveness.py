@@ -1,0 +1,97 @@
+"""Rules on whether a server answers, and whether its engine moves."""
+
+from hbmtop.base.units import count, duration, number
+from hbmtop.monitor.frame import Gpu
+from hbmtop.monitor.rules.views import Claim, Peers, ServerView
+from hbmtop.predictor.setup import scheduler_limits
+from hbmtop.predictor.step import step_model
+
+_SHORTEST_STALL_S = 15.0
+_STALL_WITHOUT_SETUP_S = 25.0
+_STEP_MARGIN, _ROOF_MARGIN = 3.0, 4.0  # how many times its prediction, or its roof, one step may take
+_ODD_UTIL_PCT, _ODD_POWER_SHARE = 50, 0.3
+
+
+def _why(view: ServerView, message: str, hint: str) -> Claim:
+    error = view.facts.error
+    return Claim(error.message, error.hint) if error else Claim(message, hint)
+
+
+def server_down(view: ServerView) -> Claim | None:
+    if view.server.status != "down":
+        return None
+    claim = _why(view, "The server does not answer.", "Check that it is up.")
+    if view.server.age_s is None:
+        return claim
+    message = f"{claim.message} It last answered {duration(view.server.age_s)} ago."
+    return Claim(
+        message, "Read the end of its log, and dmesg for an out-of-memory kill or an Xid; then start it again."
+    )
+
+
+def server_starting(view: ServerView) -> Claim | None:
+    if view.server.status != "starting":
+        return None
+    return Claim("Its process is there, and does not answer yet.", "A large model takes minutes to load.")
+
+
+def server_stale(view: ServerView) -> Claim | None:
+    if view.server.status != "stale":
+        return None
+    return _why(view, "Its last scrape has not come back.", "The server may be overloaded, or its process stopped.")
+
+
+def no_metrics(view: ServerView) -> Claim | None:
+    server = view.server
+    if server.generation_tokens is not None or server.running is not None:
+        return None
+    return _why(view, "The server gives neither a token counter nor a count of requests.", "Check its /metrics.")
+
+
+def stalled(view: ServerView) -> Claim | None:
+    quiet_s = max(view.facts.quiet_s, default=0.0)
+    if quiet_s < _SHORTEST_STALL_S or quiet_s < _longest_step_s(view):
+        return None
+    engines = len(view.facts.quiet_s)
+    if engines > 1:
+        which = ", ".join(str(at) for at, seconds in enumerate(view.facts.quiet_s) if seconds >= _SHORTEST_STALL_S)
+        message = f"Of {engines} engines, number {which} has had requests but no token for {duration(quiet_s)}."
+    else:
+        running = count(view.server.running or 0, "request")
+        message = f"No token and no change in KV use for {duration(quiet_s)}, with {running} running."
+    odd, how = _odd_gpu(view) if engines == 1 else (None, "")
+    advice = f"Restart {view.name}; /health does not show a hang. `py-spy dump` on its workers shows where they wait."
+    return Claim(f"{message}{how}", advice, view.server.expected_tokens_per_s if engines == 1 else None, gpu=odd)
+
+
+def _longest_step_s(view: ServerView) -> float:
+    """KV use moves with every chunk of a prefill, so only a single step can be silent."""
+    setup, server = view.facts.setup, view.server
+    if setup is None:
+        return _STALL_WITHOUT_SETUP_S
+    longest = setup.max_model_len or setup.model.max_len or scheduler_limits(setup)[1]
+    flags = view.facts.flags
+    whole = "no-enable-chunked-prefill" in flags or flags.get("enable-chunked-prefill", "").lower() == "false"
+    tokens = longest if whole else min(longest, scheduler_limits(setup)[1])
+    context = longest / 2 if whole else min(longest, server.kv_used_tokens or longest)
+    model = step_model(setup)
+    step = model.step(0, 0, tokens, context)
+    return _STEP_MARGIN * step.total_s if model.has_expected else _ROOF_MARGIN * step.roof_s
+
+
+def _odd_gpu(view: ServerView) -> tuple[Gpu | None, str]:
+    for gpu in view.gpus:
+        if gpu.status != "ok":
+            return gpu, f" GPU{gpu.index} is {gpu.status}."
+    peers = Peers(view.gpus)
+    for name, unit in (("gpu_util_pct", "% busy"), ("power_w", " W")):
+        if (usual := peers.usual(name)) is None:
+            continue
+        gap, odd = max(
+            ((abs(getattr(gpu, name) - usual), gpu) for gpu in view.gpus if getattr(gpu, name) is not None),
+            key=lambda pair: pair[0],
+        )
+        if gap >= (_ODD_UTIL_PCT if name == "gpu_util_pct" else _ODD_POWER_SHARE * usual):
+            return odd, f" GPU{odd.index} is at {number(getattr(odd, name))}{unit}, its peers at {number(usual)}{unit}."
+    busy = view.mean("gpu_util_pct")
+    return None, "" if busy is None else f" No GPU stands out: they are {busy:.0f}% busy."

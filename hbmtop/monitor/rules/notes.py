@@ -1,0 +1,128 @@
+"""Rules that say what the traffic is doing, or what a setting is worth. They only inform."""
+
+import math
+from functools import lru_cache
+
+from hbmtop.base import limits
+from hbmtop.base.units import count, duration, number, percent, rate
+from hbmtop.monitor.rules.costs import variant
+from hbmtop.monitor.rules.views import Claim, ServerView
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.throughput import predict
+
+_LONG_PROMPT_TOKENS, _HEAVY_PREFILL_SHARE = 2000, 0.25
+_HIGH_HIT_PCT = 50
+_LIGHT_BATCH, _FULLER_BATCH, _HEAVY_BATCH = 8, 64, 48
+_WORTH_A_CHANGE = 1.15
+
+
+def _calm(view: ServerView, note: str) -> str:
+    fine = view.server.speed is not None and not view.under_range and not view.alarms
+    return f"The box is fine: {note}" if fine else f"{note[0].upper()}{note[1:]}"
+
+
+def no_expected(view: ServerView) -> Claim | None:
+    unknown = view.facts.unknown
+    if not unknown or "no_metrics" in view.alarms:
+        return None
+    message = " ".join(error.message for error in unknown)
+    return Claim(f"No expected value. {message}", " ".join(error.hint for error in unknown).strip())
+
+
+def long_prompts(view: ServerView) -> Claim | None:
+    server = view.server
+    length = server.prompt_len_tokens or 0
+    if length < _LONG_PROMPT_TOKENS or (share := view.prefill_share or 0) < _HEAVY_PREFILL_SHARE:
+        return None
+    size = f"{number(length)} tokens{_growth(view, length)}"
+    note = f"prompts average {size}, and prefill takes {percent(share)} of the time."
+    advice = "A lower --max-num-batched-tokens keeps other users' tokens flowing; or route long prompts apart."
+    return Claim(_calm(view, note), advice)
+
+
+def _growth(view: ServerView, length: float) -> str:
+    earlier = [
+        (server.prompt_len_tokens, view.scene.frame.elapsed_s - moment.elapsed_s)
+        for moment in view.scene.past
+        if (server := moment.servers.get(view.server.url)) and server.prompt_len_tokens
+    ]
+    shortest, age_s = min(earlier, default=(length, 0.0))
+    return f" ({number(shortest)} only {duration(age_s)} ago)" if shortest < length / 2 else ""
+
+
+def prefix_cache(view: ServerView) -> Claim | None:
+    hit_pct = view.server.prefix_hit_pct
+    if hit_pct is None or hit_pct < _HIGH_HIT_PCT or not view.server.tokens_per_s:
+        return None
+    note = f"{hit_pct:.0f}% of prompt tokens come from the prefix cache, and need no prefill."
+    return Claim(_calm(view, note), "Fresh prompts would be slower, so do not take this rate for a benchmark.")
+
+
+def speculation(view: ServerView) -> Claim | None:
+    drafted, accepted_pct = view.server.draft_tokens, view.server.acceptance_pct
+    if not drafted or accepted_pct is None:
+        return None
+    tokens = 1 + drafted * accepted_pct / 100
+    note = f"speculative decoding gives {tokens:.1f} tokens a step, with {accepted_pct:.0f}% of drafts accepted."
+    return Claim(_calm(view, note), "So few are accepted that it may cost more than it gains." if tokens < 1.2 else "")
+
+
+def _coarse(value: float) -> int:
+    """To within 9%, so that a prediction is made once and not at every tick."""
+    return round(2 ** (round(4 * math.log2(min(max(value, 1), limits.BATCH))) / 4))
+
+
+@lru_cache(maxsize=512)
+def _expected(setup: Setup, batch: float, input_len: int, output_len: int) -> float | None:
+    """None where the pool does not hold the batch."""
+    prediction = predict(setup, Load(batch, input_len, output_len))
+    return prediction.expected_tokens_per_s if prediction.max_requests >= batch else None
+
+
+def _at_these_lengths(view: ServerView, setup: Setup | None, batch: float) -> float | None:
+    prompt_len, output_len = view.server.prompt_len_tokens, view.facts.output_len_tokens
+    if not (setup and prompt_len and output_len) or view.alarms or view.server.speed is None:
+        return None
+    return _expected(setup, batch, _coarse(prompt_len), _coarse(output_len))
+
+
+def light_load(view: ServerView) -> Claim | None:
+    server = view.server
+    if not server.decode_batch or server.decode_batch > _LIGHT_BATCH or server.waiting or not server.tpot_ms:
+        return None
+    fuller = (_at_these_lengths(view, view.facts.setup, _FULLER_BATCH) or 0) * (server.engines or 1)
+    if fuller < 2 * (server.tokens_per_s or math.inf) or view.under_range:
+        return None
+    load = (
+        f"the load is light, about {count(server.decode_batch, 'request')} at {rate(1000 / server.tpot_ms)} tok/s each."
+    )
+    more = f"{_FULLER_BATCH * (server.engines or 1)} at once would give about {rate(round(fuller, -1))} tok/s in all."
+    return Claim(f"{_calm(view, load)} {more}")
+
+
+def quantization_spent(view: ServerView) -> Claim | None:
+    setup, batch = view.facts.setup, view.server.decode_batch or 0
+    if not setup or setup.precision != "int4" or batch < _HEAVY_BATCH:
+        return None
+    other = "fp8" if setup.accelerator.dense_tflops_fp8 else "fp16"
+    now = _at_these_lengths(view, setup, _coarse(batch))
+    then = _at_these_lengths(view, variant(setup, precision=other, kv_capacity_tokens=None), _coarse(batch))
+    if not (now and then) or then < _WORTH_A_CHANGE * now:
+        return None
+    message = f"At a batch of {batch:.0f} arithmetic binds, so INT4 weights save memory and no longer time."
+    return Claim(message, f"{other.upper()} would give about {percent(then / now - 1)} more.")
+
+
+def tp_too_wide(view: ServerView) -> Claim | None:
+    setup, batch = view.facts.setup, view.server.decode_batch or 0
+    if not setup or setup.tp < 2 or setup.tp % 2 or batch < _HEAVY_BATCH:
+        return None
+    now = _at_these_lengths(view, setup, _coarse(batch))
+    half = _at_these_lengths(view, variant(setup, tp=setup.tp // 2, kv_capacity_tokens=None), _coarse(batch) / 2)
+    if not (now and half) or 2 * half < _WORTH_A_CHANGE * now:
+        return None
+    message = f"Two replicas at TP {setup.tp // 2} would give about {percent(2 * half / now - 1)} more for this load."
+    return Claim(message, "All-reduce and overhead do not shrink with TP; `hbmtop plan` ranks the layouts.")
+
+
+RULES = (no_expected, long_prompts, prefix_cache, speculation, light_load, quantization_spent, tp_too_wide)

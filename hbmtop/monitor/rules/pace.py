@@ -1,0 +1,157 @@
+"""Rules on measured speed against the prediction, and against a twin."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hbmtop.base.units import percent, rate
+from hbmtop.monitor.codes import CODES
+from hbmtop.monitor.frame import Server
+from hbmtop.monitor.rules.host import FULL_CORE_PCT, gpus_wait
+from hbmtop.monitor.rules.views import Claim, ServerView
+
+_ROOF_MARGIN = 1.03  # scrapes are not timed to the millisecond
+_TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
+_TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
+_TWINS_TRIED = 4
+_LIKE_LOAD = 1.5  # the largest ratio between two batches, or two contexts
+
+
+class _Check(NamedTuple):
+    cause: str
+    codes: tuple[str, ...]
+    reading: str  # that each of the server's GPUs must have
+
+
+_GPU_CHECKS = (
+    _Check("heat", ("thermal", "gpu_hot", "hbm_hot"), "throttle"),
+    _Check("power caps", ("power_capped", "hw_slowdown", "power_limit_low"), "throttle"),
+    _Check("SM clocks", ("sm_clock_low", "thermal", "power_capped", "hw_slowdown"), "sm_clock_mhz"),
+    _Check("memory clocks", ("memory_clock_low",), "memory_clock_mhz"),
+    _Check("one weak GPU", ("low_power",), "power_w"),
+    _Check("NVLink", ("nvlink_down", "nvlink_unused", "fabric_failed"), "nvlinks_up"),
+    _Check("PCIe traffic", ("offload", "pcie_narrow", "pcie_replays"), "pcie_rx_bytes_per_s"),
+)
+_NEVER_SEEN = ("slow kernels or attention backend", "costly sampling options")
+_IN_STEP_ONLY = ("one weak GPU", "NVLink")
+
+
+def _survey(view: ServerView) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """(ruled out, cannot be seen). A cause is ruled out only if its readings are there and no rule claims it."""
+    server, facts, gpus = view.server, view.facts, view.gpus
+    checks = [
+        (check.cause, check.codes, bool(gpus) and all(getattr(gpu, check.reading) is not None for gpu in gpus))
+        for check in _GPU_CHECKS
+        if server.tp != 1 or check.cause not in _IN_STEP_ONLY
+    ]
+    listed = bool(gpus) and all(any(one["pid"] in facts.pids for one in gpu.processes or ()) for gpu in gpus)
+    spare_cpu = server.engine_cpu_pct is not None and server.engine_cpu_pct < FULL_CORE_PCT
+    waiting = gpus_wait(view)
+    checks += [
+        ("other processes", ("foreign_process", "shared_gpu"), listed),
+        (
+            "the host's CPU",
+            ("cpu_bound", "cpu_throttled"),
+            waiting is False or (spare_cpu and bool(gpus) and not waiting),
+        ),
+        ("eager mode", ("eager_mode",), bool(facts.pids) and "enforce-eager" not in facts.flags),
+        ("a full KV pool", ("kv_full",), server.kv_used_pct is not None),
+    ]
+    open_checks = [(cause, seen) for cause, codes, seen in checks if view.alarms.keys().isdisjoint(codes)]
+    ruled_out = ("the traffic", *(cause for cause, seen in open_checks if seen))
+    return ruled_out, (*(cause for cause, seen in open_checks if not seen), *_NEVER_SEEN)
+
+
+def _explained(view: ServerView, symptom: str, advice: str, cost: float | None) -> Claim:
+    ruled_out, unseen = _survey(view)
+    cause = next((view.alarms[code] for code in CODES if CODES[code].cause and code in view.alarms), None)
+    if cause:
+        return Claim(f"{symptom}. {cause.message}", cause.advice, cost, ruled_out=ruled_out, unseen=unseen)
+    message = f"{symptom}; cause not found. Ruled out: {', '.join(ruled_out)}."
+    return Claim(message, advice, cost, ruled_out=ruled_out, unseen=unseen)
+
+
+def slow(view: ServerView) -> Claim | None:
+    speed, threshold = view.server.speed, view.facts.slow_below
+    if speed is None or threshold is None or speed >= threshold:
+        return None
+    symptom = f"It runs at {percent(speed)} of {'its baseline' if view.server.baseline else 'expected'}"
+    advice = "Compare its vLLM version and flags with a good run's, and look for fallback kernels in its log."
+    return _explained(view, symptom, advice, view.shortfall_tokens_per_s)
+
+
+def below_range(view: ServerView) -> Claim | None:
+    if not view.under_range or view.alarms.keys() & {"slow", "slower_than_twin"}:
+        return None
+    server = view.server
+    message = f"{percent(server.speed)} of expected is under the usual range, but may be the prediction's own error."
+    if server.baseline:
+        message = f"{percent(server.speed)} of its baseline is a little under the usual range."
+    advice = "" if server.baseline else "A baseline from `hbmtop run --save-baseline` would tell."
+    ruled_out, unseen = _survey(view)
+    return Claim(message, advice, ruled_out=ruled_out, unseen=unseen)
+
+
+def _beats_roof(server: Server) -> bool:
+    roof = server.roof_tokens_per_s
+    return server.basis == "work" and bool(roof) and (server.tokens_per_s or 0) > _ROOF_MARGIN * (roof or 0)
+
+
+def above_roof(view: ServerView) -> Claim | None:
+    server = view.server
+    if not _beats_roof(server):
+        return None
+    figures = f"{rate(server.tokens_per_s)} tok/s is above the roof of {rate(server.roof_tokens_per_s)}"
+    message = f"{figures}, so the setup given ({server.model}, {server.precision}, TP {server.tp}) must be wrong."
+    return Claim(message, "Give the true --model, --precision, and --gpus or --accelerator and --tp.")
+
+
+def find_twins(views: Sequence[ServerView]) -> None:
+    """Give each view its speed over half a minute, and the fastest servers of the same setup."""
+    groups: dict[object, list[ServerView]] = {}
+    for view in views:
+        if (setup := view.facts.setup) and view.server.speed is not None and not _beats_roof(view.server):
+            layout = setup.tp, setup.pp, setup.precision, setup.kv_dtype, setup.draft_len, setup.sm_clock_mhz
+            key = setup.model.params, setup.accelerator.key, view.server.baseline, layout
+            groups.setdefault(key, []).append(view)
+    for group in groups.values():
+        if len(group) > 1:
+            for view in group:
+                view.long_speed = _long_speed(view)
+            fastest = sorted(group, key=lambda view: -(view.long_speed or 0))[:_TWINS_TRIED]
+            for view in group:
+                view.twins = fastest
+
+
+def _long_speed(view: ServerView) -> float | None:
+    *_, then = None, *view.scene.recent(_TWIN_WINDOW_S)
+    earlier = then.facts.get(view.server.url) if then else None
+    if earlier is None or (busy_s := view.facts.busy_s - earlier.busy_s) < _TWIN_LEAST_BUSY_S:
+        return None
+    return (view.facts.work_s - earlier.work_s) / busy_s
+
+
+def _like_load(one: Server, other: Server) -> bool:
+    """Under unlike loads, the prediction's own error differs too."""
+    for name in ("decode_batch", "context_tokens", "prompt_len_tokens"):
+        mine, theirs = getattr(one, name) or 0, getattr(other, name) or 0
+        if max(mine, theirs) > _LIKE_LOAD * min(mine, theirs):
+            return False
+    return True
+
+
+def slower_than_twin(view: ServerView) -> Claim | None:
+    server, mine = view.server, view.long_speed
+    if not mine or "slow" in view.alarms:
+        return None
+    for twin in view.twins:
+        share = mine / (twin.long_speed or mine)
+        if share >= _TWIN_SLOWER or (server.speed or 0) >= _TWIN_STILL_SLOWER * (twin.server.speed or 0):
+            continue
+        pairs = zip(
+            [server, *view.recent(_TWIN_WINDOW_S / 2)], [twin.server, *twin.recent(_TWIN_WINDOW_S / 2)], strict=False
+        )
+        if all(_like_load(*pair) for pair in pairs):
+            symptom = f"It is {percent(1 - share)} slower than its twin {twin.name} under like load"
+            advice = "Compare their versions and flags; then swap their GPUs, to see whether it follows the hardware."
+            return _explained(view, symptom, advice, (server.tokens_per_s or 0) * (1 / share - 1))
+    return None
