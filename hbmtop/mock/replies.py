@@ -38,6 +38,7 @@ class Identity:
     """What a server says of itself."""
 
     name: str
+    root: str  # the hub id or the folder
     version: str
     max_model_len: int
     vocab_size: int
@@ -87,7 +88,7 @@ def fixed_replies(identity: Identity) -> dict[str, bytes]:
         "id": identity.name,
         "object": "model",
         "owned_by": "vllm",
-        "root": identity.name,
+        "root": identity.root,
         "parent": None,
         "max_model_len": identity.max_model_len,
     }

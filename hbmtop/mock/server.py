@@ -57,7 +57,7 @@ class MockServer:
         self.url = f"http://127.0.0.1:{port}"
         self.limits = _limits(setup)
         self.identity = _identity(claims or setup, self.limits)
-        self.argv = _argv(claims or setup, self.identity.name, port)
+        self.argv = _argv(claims or setup, self.identity, port)
         self.faults = Faults()
         self.pids: tuple[int, ...] = ()  # the API server, the engine core, then a worker for each GPU
         self.engine: Engine | None = None  # None until it has started
@@ -180,6 +180,7 @@ def _identity(setup: Setup, limits: Limits) -> Identity:
     pool_tokens = limits.blocks * limits.block_size - 2 * limits.draft_len
     return Identity(
         name=setup.model.name,
+        root=setup.model.hub_id or setup.model.name,
         version=setup.engine_version or _NEWEST_VERSION,
         max_model_len=min(setup.max_model_len or setup.model.max_len or pool_tokens, pool_tokens),
         vocab_size=setup.model.vocab_size,
@@ -188,10 +189,11 @@ def _identity(setup: Setup, limits: Limits) -> Identity:
     )
 
 
-def _argv(setup: Setup, name: str, port: int) -> tuple[str, ...]:
+def _argv(setup: Setup, identity: Identity, port: int) -> tuple[str, ...]:
     quantization = quantization_config(setup.precision)
     speculation = {"method": "ngram", "num_speculative_tokens": setup.draft_len}
     values = {
+        "served_model_name": identity.name,
         "host": "127.0.0.1",
         "port": port,
         "tensor_parallel_size": setup.tp,
@@ -203,4 +205,4 @@ def _argv(setup: Setup, name: str, port: int) -> tuple[str, ...]:
         **{flag: getattr(setup, flag) for flag in _FLAGS},
     }
     words = [word for flag, value in values.items() if value for word in ("--" + flag.replace("_", "-"), str(value))]
-    return ("vllm", "serve", name, *words, *(["--enforce-eager"] if setup.eager else []))
+    return ("vllm", "serve", identity.root, *words, *(["--enforce-eager"] if setup.eager else []))
