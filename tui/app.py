@@ -18,7 +18,7 @@ def run_live(frames: Iterator[Frame], controls: Controls, *, ascii: bool) -> Non
     """Return on `q`, or when the frames end. An error of theirs is raised once the terminal is restored."""
     viewer = LiveViewer(controls)
     try:
-        _run(viewer, Feed(frames), ascii)
+        run_feed(viewer, Feed(frames), ascii)
     finally:
         viewer.finish()
 
@@ -27,12 +27,12 @@ def run_replay(playback: "Playback", *, ascii: bool) -> None:
     from hbmtop.tui.replay import ReplayViewer
 
     try:
-        _run(ReplayViewer(playback), Feed(playback.steps()), ascii)
+        run_feed(ReplayViewer(playback), Feed(playback.steps()), ascii)
     finally:
         playback.stop()
 
 
-def _run(view: "View", feed: Feed[Any], ascii: bool) -> None:
+def run_feed(view: "View", feed: Feed[Any], ascii: bool) -> None:
     # Textual is loaded only now, while the first frame is being taken. What it defines lives to the end,
     # so the collector need not look at it, now or later.
     gc.disable()

@@ -47,6 +47,6 @@ def footer(tabs: Sequence[tuple[str, str]], current: str, hints: Sequence[tuple[
     left: Line = []
     for key, name in tabs:
         left += [(f"{key} {name}", "chosen"), (" ", "")] if name == current else [(key, "key"), (f" {name} ", "")]
-    last = key_hints([("?", "help"), ("q", "quit")])
-    parts = [(rank, key_hints([hint])) for rank, hint in enumerate(hints, 1)]
-    return spread(left, as_many_as_fit([*parts, (0, last)], width - line_width(left) - 1), width)
+    ranked = [*((2 * at + 1, hint) for at, hint in enumerate(hints)), (0, ("?", "help")), (4, ("q", "quit"))]
+    parts = [(rank, key_hints([hint])) for rank, hint in ranked]
+    return spread(left, as_many_as_fit(parts, width - line_width(left) - 1), width)

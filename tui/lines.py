@@ -13,6 +13,7 @@ Line = list[Span]
 
 # Anything but ASCII and the one-cell symbols that the screens draw with.
 _FOREIGN = re.compile("[^ -~°·×…←-↓─-▟■▲▶◆○●⠀-⣿]").search
+_NUMBER_GOES_ON = re.compile(r"[,.]?\d").match
 
 
 def text_width(text: str) -> int:
@@ -31,7 +32,10 @@ def cell(text: str, width: int, *, right: bool = False) -> str:
     else:
         size = len(text)
     if size > width:
-        return set_cell_size(text, width - 1) + "…" if width > 0 else ""
+        kept = set_cell_size(text, max(0, width - 1))
+        if _NUMBER_GOES_ON(text, len(kept)):  # the front of a number would read as a smaller one
+            kept = kept.rstrip("0123456789,.")
+        return set_cell_size(kept + "…", width) if width > 0 else ""
     return " " * (width - size) + text if right else text + " " * (width - size)
 
 

@@ -65,7 +65,7 @@ class LiveViewer(Viewer):
         offered = (
             (controls.change_batch, "+-", "batch"),
             (controls.toggle_recording, "r", "stop rec" if recording else "record"),
-            (controls.save_history, "s", "save 15 min"),
+            (controls.save_history, "s", "save"),
         )
         return [(key, does) for action, key, does in offered if action] + [("z", "zoom")]
 

@@ -1,12 +1,13 @@
 """The small pieces that several screens share: chips, bars, verdicts and figures."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from hbmtop.base.units import DASH, number
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.frame import Frame, Gpu
 from hbmtop.outputs.verdict import Verdict, verdicts
-from hbmtop.tui.lines import Line, Span, cut_short, text_width, wrap
+from hbmtop.tui.lines import Line, Span, cell, cut_short, text_width, wrap
 
 BAR = "▇"  # a little short of a full cell, so that the bars of two rows stay apart
 _STATUS_ROLES = {
@@ -103,8 +104,7 @@ def verdict_block(found: Sequence[Verdict], width: int, most: int) -> list[Line]
         if verdict.url is None:
             block = wrap(verdict.headline, width, role, [label, (" ", "")])
         else:
-            tight = text_width(verdict.headline) > width - indent
-            block = [[label, (" ", ""), (verdict.headline.replace("   ", "  ") if tight else verdict.headline, role)]]
+            block = [[label, (" ", ""), (_shortened(verdict.headline, width - indent), role)]]
         for detail in verdict.details:
             block += wrap(detail, width, "" if verdict.severity else "dim", [(" " * indent, "")])
         lines += (block := cut_short(block, 1 + max(0, spare)))
@@ -112,6 +112,20 @@ def verdict_block(found: Sequence[Verdict], width: int, most: int) -> list[Line]
     if len(shown) < len(found):
         lines.append([(f"and {len(found) - len(shown)} more, none worse", "dim")])
     return lines
+
+
+def _shortened(headline: str, width: int) -> str:
+    """A headline is a name, the figures and maybe a remark. The figures are the last to go."""
+    if text_width(headline) <= width:
+        return headline
+    brief = re.sub(r" more requests?$", " more", headline).replace("   ", "  ")
+    name, *rest = headline.split("   ")
+    if text_width(brief) <= width or not rest:
+        return brief
+    model, _, port = name.rpartition(" ")
+    tail = f"{port}  {rest[0]}"
+    room = min(text_width(model), width - text_width(tail) - 1)
+    return f"{cell(model, room)} {tail}" if room > 1 else tail
 
 
 def verdict_of(frame: Frame, url: str) -> list[Verdict]:

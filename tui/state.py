@@ -50,7 +50,8 @@ class State:
     @property
     def window(self) -> Window:
         interval_s = self.frame.meta.interval_s or 1.0
-        wanted_s = max(min(self.frame.elapsed_s - self.trends.first_s, SPANS_S[1]), 10 * interval_s)
+        half_full = self.frame.elapsed_s - self.trends.first_s >= SPANS_S[1] / 2
+        wanted_s = max(SPANS_S[1] * half_full, 10 * interval_s)
         span_s = self.span_s or next((span for span in SPANS_S if span >= wanted_s), SPANS_S[-1])
         return Window(self.frame.elapsed_s, span_s, 2.5 * max(1.0, interval_s))
 

@@ -29,6 +29,7 @@ class Series:
     high: str | None = None
     limit: str | None = None
     top: float | None = None  # a fixed scale, such as 100 for a share
+    least_top: float = 0.0  # keeps noise about zero from filling the plot
 
 
 class Window(NamedTuple):
@@ -80,7 +81,7 @@ def time_plot(trend: Trend, series: Series, window: Window, width: int, height: 
     drawn.open_from = last
     for at in shown[len(drawn.columns) :] if shown.start in drawn.columns else shown:
         drawn.columns[at] = _column(trend, series, at * step_s, step_s, window)
-    top = series.top or round_top(max(drawn.columns.values(), key=lambda column: column.most).most)
+    top = series.top or round_top(max(series.least_top, *[column.most for column in drawn.columns.values()]))
     if drawn.scale != (top, height):
         drawn.scale, drawn.cells = (top, height), {}
     for at in drawn.columns.keys() - drawn.cells.keys():

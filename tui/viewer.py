@@ -76,7 +76,8 @@ class Viewer:
         bottom = self.status_lines(width)
         if (message := self._message) and self.clock() < message[2]:
             bottom = cut_short(wrap(message[0], width, message[1]), 3) + bottom
-        bottom.append(footer(self._tabs(), state.screen, [*screen.hints, *self.hints()], width))
+        hints = [*self.hints(), *screen.hints] if state.screen == "Overview" else [*screen.hints, *self.hints()]
+        bottom.append(footer(self._tabs(), state.screen, hints, width))
         self._page = height - 1 - len(bottom)
         if state.frame.time or state.screen == "Help":
             body = self._scrolled(screen.draw(state, width, self._page), width)

@@ -63,7 +63,7 @@ def _layout(width: int, mixed: bool) -> _Layout:
     room = width - _INDEX_WIDTH - (_NOTE_WIDTH if wide else 0)
     meter_width = _METER_WIDTH if width >= 140 else 0
     least_bar = max(min(_LEAST_BAR, width // 2 - 5), width // 3)
-    columns = [*_COLUMNS, *[_NAME] * mixed]
+    columns = [column._replace(width=column.width + wide) for column in (*_COLUMNS, *[_NAME] * mixed)]
     while (bar := room - meter_width - sum(column.width for column in columns)) < least_bar and len(columns) > 3:
         columns.remove(max(reversed(columns), key=lambda column: column.rank))
     heading: Line = [("GPU ", "dim"), *fit(hbm_legend(bar + 1), bar + 1)]

@@ -39,7 +39,7 @@ class GpuDetail(Screen):
                 lines += wrap(sentence(finding), width, "", [("▲ ", status_role(finding.severity))])
         facts = _sections(gpu, width) + _processes(gpu, width) + _missing(gpu, width)
         room = max(6, height - len(lines) - len(facts))
-        return lines + facts + _histories(state, gpu, width, room)
+        return lines + _histories(state, gpu, width, room) + facts
 
     def press(self, state: State, key: str) -> bool:
         if key in ("tab", "shift+tab"):
@@ -66,11 +66,14 @@ def _lead(gpu: Gpu, width: int) -> list[Line]:
     source = "no GPM, no model" if share is None else "estimated" if text.startswith("~") else "measured by GPM"
     bar = width - 14 - 24
     used = f"{gib(gpu.memory_used_bytes)} of {gib(gpu.memory_total_bytes)} GiB"
-    parts = [(0, [(BAR, role), (f" {name} ", "dim"), (gib(size), "")]) for role, name, size in hbm_parts(gpu)]
+    parts = [
+        (0, [(BAR, role), (f" {name if width >= 90 else name.removesuffix(' processes')} ", "dim"), (gib(size), "")])
+        for role, name, size in hbm_parts(gpu)
+    ]
     return [
         [("HBM bandwidth ", "bold"), *meter(share, bar, "measured"), (f" {text:>4} ", "bold"), (source, "dim")],
         [("HBM memory    ", "bold"), *hbm_bar(gpu, bar), (f" {used}", "")],
-        [(" " * 14 * (width >= 104), ""), *as_many_as_fit(parts, width, "  " if width >= 90 else " ")],
+        [(" " * 14 * (width >= 104), ""), *as_many_as_fit(parts, width)],
     ]
 
 
@@ -109,10 +112,12 @@ def _facts(gpu: Gpu) -> dict[str, _Rows]:
             ("memory busy", number(gpu.memory_util_pct, 0, "%")),
             ("SMs active", number(gpu.sm_active_pct, 0, "%")),
             ("tensor cores", number(gpu.tensor_active_pct, 0, "%")),
+            ("energy", number(gpu.energy_j and gpu.energy_j / 3.6e6, 2, " kWh")),
             ("MIG", _yes(gpu.mig, "on", "off")),
         ],
         "Errors": [
-            ("ECC", f"{number(gpu.ecc_corrected)} fixed, {number(gpu.ecc_uncorrected)} not"),
+            ("ECC", number(gpu.ecc_uncorrected, 0, " uncorrected")),
+            ("", number(gpu.ecc_corrected, 0, " corrected")),
             ("rows remapped", number(gpu.remapped_rows) + ("" if remap == DASH else f", one {remap}")),
             ("last Xid", DASH if gpu.xid is None else f"{gpu.xid}, {duration(gpu.xid_age_s)} ago"),
             ("PCIe replays", number(gpu.pcie_replays)),
@@ -159,7 +164,7 @@ def _histories(state: State, gpu: Gpu, width: int, height: int) -> list[Line]:
         (Series("power_w", limit="power_limit_w"), "Power, W", number(gpu.power_w)),
         (Series("temperature_c", top=100), "Temperature, C", number(gpu.temperature_c)),
         (Series("memory_clock_mhz", limit="memory_clock_max_mhz"), "Memory clock, MHz", number(gpu.memory_clock_mhz)),
-        (Series("pcie_rx_bytes_per_s"), "From host, B/s", bytes_per_s(gpu.pcie_rx_bytes_per_s)),
+        (Series("pcie_rx_bytes_per_s", least_top=1e9), "From host, B/s", bytes_per_s(gpu.pcie_rx_bytes_per_s)),
     )
     histories = [bandwidth_history(gpu, "HBM bandwidth, %"), *(plain_history(gpu.index, *plot) for plot in plots)]
     across = 3 if width >= 3 * _SECTION_WIDTH else 2

@@ -97,7 +97,7 @@ def _load(server: Server) -> tuple[History, History]:
     pool = number(server.kv_used_pct, unit="%")
     return (
         plain_history(server.url, Series("kv_used_pct", top=100), f"{name} KV pool in use", pool),
-        plain_history(server.url, Series("running"), f"{name} requests running", number(server.running)),
+        plain_history(server.url, Series("running", least_top=10), f"{name} requests running", number(server.running)),
     )
 
 

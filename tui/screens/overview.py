@@ -31,7 +31,7 @@ class Overview(Screen):
         most = max(min(len(found) + 3, height // 3 + 1), min(height // 4, height - len(table) - SMALLEST_PLOT))
         lines = verdict_block(found, width, most)
         if detailed and lines:
-            lines += [[]] * max(1, len(found) + 3 - len(lines))  # a finding that comes or goes moves nothing
+            lines.append([])
         lines += self._window(table, height - len(lines))
         events = self._events(state, width, 4 if height - len(lines) >= 30 else 0)
         if (room := height - len(lines) - len(events)) >= SMALLEST_PLOT:

@@ -62,6 +62,7 @@ class Roofline(Screen):
     def _table(self, state: State, server: Server, now: Case, then: Case | None, width: int) -> list[Line]:
         widths = shares(width, 2, 2)
         size = min(16, (widths[0] - 13) // 2)
+        turned = min(size + 1, widths[0] - 13 - (own := size - 1))
         knobs: list[Line] = []
         for at, knob in enumerate(KNOBS):
             before, after = (_shown(case.value(knob)) for case in (now, then or now))
@@ -69,8 +70,8 @@ class Roofline(Screen):
             knobs.append(
                 [
                     (knob, "chosen" if at == self._knob else "dim"),
-                    (" " * (13 - len(knob)) + cell(before, size, right=True), ""),
-                    (cell(other, size + 1, right=True), "what_if" if after != before else "key"),
+                    (" " * (13 - len(knob)) + cell(before, own, right=True), ""),
+                    (cell(other, turned, right=True), "what_if" if after != before else "key"),
                 ]
             )
         engines = server.engines or 1
@@ -83,10 +84,10 @@ class Roofline(Screen):
             ]
             for name, value in before_rows.items()
         ]
-        heading: Line = [(" " * 13 + "now".rjust(size) + "what if".rjust(size), "bold")]
+        headings: list[Line] = [[("now".rjust(13 + first) + "what if".rjust(size), "bold")] for first in (own, size)]
         return [
             rule("What if", width, server_note(state.frame, server.url)),
-            *beside([[heading, *knobs], [heading, *results]], widths),
+            *beside([[headings[0], *knobs], [headings[1], *results]], widths),
             *_remarks(now, then, width),
         ]
 
@@ -190,7 +191,7 @@ def _speeds(server: Server, now: Case, then: Case | None, width: int, height: in
     most = 2 ** math.ceil(math.log2(max(1024, now.load.batch, then.load.batch if then else 1)))
     wanted = [(now, "roof_tokens_per_s", "roof"), (now, "expected_tokens_per_s", "expected")]
     if then and (then.setup, then.context) != (now.setup, now.context):
-        wanted.insert(1, (then, "expected_tokens_per_s", "what_if"))
+        wanted.append((then, "expected_tokens_per_s", "what_if"))
     curves = {
         role: [(batch, speed * engines) for batch, one in _by_batch(case, most) if (speed := getattr(one, name))]
         for case, name, role in wanted

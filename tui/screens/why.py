@@ -48,7 +48,9 @@ class Why(Screen):
         if (room := height - len(lines)) >= 7:
             step = plain_history(server.url, Series("step_ms"), "Step, ms", number(server.step_ms, 1))
             context = plain_history(server.url, Series("context_tokens"), "Context", number(server.context_tokens))
-            queue = plain_history(server.url, Series("waiting"), "Requests waiting", number(server.waiting))
+            queue = plain_history(
+                server.url, Series("waiting", least_top=10), "Requests waiting", number(server.waiting)
+            )
             histories = [speed_history(server), step, context, queue]
             lines += history_grid(state, histories[: 4 if room >= 18 else 2], 2, width, room)
         return lines
