@@ -37,7 +37,7 @@ def inside(root: Path, path: str) -> Path:
     return Path(path) if root == Path("/") else root / path.lstrip("/")
 
 
-def _cache_folder(root: Path, env: Mapping[str, str]) -> Path:
+def cache_folder(root: Path, env: Mapping[str, str]) -> Path:
     home = env.get("HOME") or (os.path.expanduser("~") if root == Path("/") else "/root")  # noqa: PTH111 (never raises)
     hf_home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{hf_home}/hub"
@@ -49,7 +49,7 @@ def cached_snapshot(hub_id: str, root: Path = Path("/"), env: Mapping[str, str] 
     if not is_hub_id(hub_id):
         return None
     # Read directly: importing huggingface_hub takes longer than a whole prediction.
-    repository = _cache_folder(root, os.environ if env is None else env) / f"models--{hub_id.replace('/', '--')}"
+    repository = cache_folder(root, os.environ if env is None else env) / f"models--{hub_id.replace('/', '--')}"
     try:
         configs = list(repository.glob("snapshots/*/config.json"))
         main = repository / "refs" / "main"
