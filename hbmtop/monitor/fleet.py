@@ -38,8 +38,8 @@ _ROWS = (
     _named(("hbmtop_info", "hbmtop_server_info", "hbmtop_finding")),
     *(_named(series.SERVER.readings[field].name for field in fields) for fields in SERVER_FIELDS),
 )
-_NOT_SCRAPED = "Prometheus gets none from this box's exporter"
-_NO_PROMETHEUS = "Prometheus does not answer"
+NOT_SCRAPED = "Prometheus gets none from this box's exporter"
+NO_PROMETHEUS = "Prometheus does not answer"
 
 
 def _target(labels: Mapping[str, str]) -> Target:
@@ -68,10 +68,10 @@ class FleetReader:
                 live[target] = Box(target, frame, max(0.0, now_s - scraped_s[target]))
         self._remember_silent(seen, down, now_s)
         self._forget_relabelled(live)
-        return self._fleet(live, now_s, _NOT_SCRAPED)
+        return self._fleet(live, now_s, NOT_SCRAPED)
 
     def failed(self, error: str, now_s: float) -> Fleet:
-        return replace(self._fleet({}, now_s, _NO_PROMETHEUS), error=error)
+        return replace(self._fleet({}, now_s, NO_PROMETHEUS), error=error)
 
     def _remember_silent(self, seen: list[Sample], down: list[Sample], now_s: float) -> None:
         """Boxes that fell silent before the first read, or that have never answered."""

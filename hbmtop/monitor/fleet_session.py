@@ -1,15 +1,22 @@
 """Refresh the fleet at a steady pace, and with it the one box that a view has opened."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Full, Queue
 
 from hbmtop.base.errors import HbmtopError
-from hbmtop.monitor.fleet import FleetReader
+from hbmtop.monitor.fleet import NO_PROMETHEUS, NOT_SCRAPED, FleetReader
 from hbmtop.monitor.fleet_frames import gone_stale
 from hbmtop.monitor.fleet_rows import Fleet, Target
 from hbmtop.monitor.frame import Frame
+
+# Others need Prometheus too: a large fleet, or a Prometheus that struggles, is asked less often.
+_BUSY_SHARE = 0.2
+_LONGEST_REST_S = 30.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,63 +34,75 @@ class BoxUpdate:
 
 
 class FleetSession:
-    def __init__(
-        self,
-        reader: FleetReader,
-        interval_s: float,
-        duration_s: float | None = None,
-        clock: Callable[[], float] = time.monotonic,
-        wall: Callable[[], float] = time.time,
-    ) -> None:
+    """Queries run on a thread of their own, so that a Prometheus that hangs delays no stop."""
+
+    def __init__(self, reader: FleetReader, interval_s: float, duration_s: float | None = None) -> None:
         self._reader, self._interval_s, self._duration_s = reader, interval_s, duration_s
-        self._clock, self._wall = clock, wall
+        self._updates: Queue[Fleet | BoxUpdate | BaseException | None] = Queue(maxsize=2)
         self._woken = threading.Event()
+        self._stopped = False
         self._visit: Visit | None = None
         self._last: tuple[Visit, Frame] | None = None  # the last real frame of that visit
 
     def open(self, visit: Visit | None) -> None:
-        """May be called from another thread."""
         self._visit = visit
-        if visit:
-            self._woken.set()
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+        with suppress(Full):
+            self._updates.put_nowait(None)
 
     def updates(self) -> Iterator[Fleet | BoxUpdate]:
         """Raises HbmtopError if the first read fails. A later failure is a fleet of stale rows."""
-        start_s = due_s = self._clock()
-        end_s = start_s + (float("inf") if self._duration_s is None else self._duration_s)
+        threading.Thread(target=self._work, name="hbmtop-fleet", daemon=True).start()
+        while (update := self._updates.get()) and not self._stopped:
+            if isinstance(update, BaseException):
+                raise update
+            yield update
+
+    def _work(self) -> None:
+        try:
+            self._refresh_until_the_end()
+            self._updates.put(None)
+        except BaseException as error:  # raised again on the caller's thread
+            self._updates.put(error)
+
+    def _refresh_until_the_end(self) -> None:
+        due_s = time.monotonic()
+        end_s = due_s + (math.inf if self._duration_s is None else self._duration_s)
         fleet = None
-        while True:
-            if fleet is None or self._clock() >= due_s:
-                began_s = self._clock()
-                fleet = self._reader.read() if fleet is None else self._refreshed()
-                # A Prometheus that struggles gets as long a rest as it took to answer.
-                due_s = began_s + max(self._interval_s, 2 * (self._clock() - began_s))
-                yield fleet
-            if visit := self._visit:
-                yield self._box_update(visit, fleet)
-            self._woken.wait(max(0.0, min(due_s, end_s) - self._clock()))
+        while fleet is None or not (self._stopped or time.monotonic() >= end_s):
             self._woken.clear()
-            if self._clock() >= end_s:
-                return
+            if fleet is None or time.monotonic() >= due_s:
+                began_s = time.monotonic()
+                fleet = self._reader.read() if fleet is None else self._refreshed()
+                rest_s = min((time.monotonic() - began_s) / _BUSY_SHARE, _LONGEST_REST_S)
+                due_s = began_s + max(self._interval_s, rest_s)
+                self._updates.put(fleet)
+            if visit := self._visit:
+                self._updates.put(self._box_update(visit, fleet))
+            self._woken.wait(max(0.0, min(due_s, end_s) - time.monotonic()))
 
     def _refreshed(self) -> Fleet:
         try:
             return self._reader.read()
         except HbmtopError as error:
-            return self._reader.failed(str(error), self._wall())
+            return self._reader.failed(str(error), time.time())
 
     def _box_update(self, visit: Visit, fleet: Fleet) -> BoxUpdate:
         last = self._last[1] if self._last and self._last[0] is visit else None
-        try:
-            frames = [] if fleet.error else self._reader.history(visit.target, last)
-        except HbmtopError as error:
-            cause = "Prometheus does not answer"
-            stale = (gone_stale(last, last.elapsed_s + 0.001, None, cause),) if last else ()
-            return BoxUpdate(visit, stale, str(error))
+        frames, error = [], fleet.error
+        if not error:
+            try:
+                frames = self._reader.history(visit.target, last)
+            except HbmtopError as failure:
+                error = str(failure)
         if frames:
             self._last = visit, (last := frames[-1])
         box = next((row.box for row in fleet.rows if row.box.target == visit.target), None)
-        if box and box.stale and (last is None or last.elapsed_s < box.frame.elapsed_s):
-            stale_frame = gone_stale(last or box.frame, box.frame.elapsed_s, box.age_s, "")
-            frames.append(replace(stale_frame, findings=box.frame.findings))
-        return BoxUpdate(visit, tuple(frames), fleet.error)
+        if box and (error or (box.stale and (last is None or last.elapsed_s < box.frame.elapsed_s))):
+            cause = NO_PROMETHEUS if error else NOT_SCRAPED
+            frames.append(gone_stale(last or box.frame, box.frame.elapsed_s, box.age_s, cause))
+        return BoxUpdate(visit, tuple(frames), error)

@@ -1,0 +1,89 @@
+"""`hbmtop export`: serve frames to Prometheus."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.base.files import check_writable
+from hbmtop.base.text import say
+from hbmtop.cli import options
+from hbmtop.cli.live import open_recorder, stop_on_signals
+from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.monitor.frame import Frame
+from hbmtop.monitor.session import Session
+from hbmtop.outputs.exporter import DEFAULT_ADDRESS, Exporter, parse_address
+from hbmtop.outputs.verdict import sentence
+
+
+def command(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics; 0.0.0.0:PORT for every interface.")
+    ] = DEFAULT_ADDRESS,
+    url: options.Url = None,
+    mock: options.Mock = False,
+    scenario: options.Scenario = None,
+    record: options.Record = None,
+    overwrite: options.Overwrite = False,
+    rotate: options.Rotate = False,
+    interval: options.Interval = 1.0,
+    duration: options.Duration = None,
+    model: options.ModelOpt = None,
+    precision: options.PrecisionOpt = None,
+    gpus: options.GpusOpt = None,
+    accelerator: options.AcceleratorOpt = None,
+    tp: options.TpOpt = None,
+    baseline: options.BaselineOpt = None,
+    no_gpm: options.NoGpm = False,
+) -> None:
+    """Serve what watch shows to Prometheus."""
+    address = parse_address(listen)
+    if record and not rotate:
+        check_writable(record, overwrite=overwrite)
+    with (
+        open_monitor(
+            url=url,
+            mock=mock,
+            scenario=scenario,
+            model=model,
+            precision=precision,
+            gpus=gpus,
+            accelerator=accelerator,
+            tp=tp,
+            baseline=baseline,
+            interval_s=interval,
+            gpm=not no_gpm,
+        ) as monitor,
+        Exporter(*address) as exporter,
+    ):
+        # Unlike watch, it goes on with no driver and no server: at boot both may come later.
+        session = Session(monitor, duration_s=duration)
+        refuse_wrong_flags(session.first_frame())
+        session.recorder = open_recorder(record, overwrite, rotate)
+        try:
+            with stop_on_signals(session.stop):
+                say(f"Serving {'SIMULATED readings' if mock else 'readings'} at {exporter.url}")
+                _publish(session, exporter)
+        finally:
+            session.swap_recorder(None)
+    if error := session.recording_error:
+        raise HbmtopError(f"The recording lacks some frames. {error.message}", error.hint)
+
+
+def _publish(session: Session, exporter: Exporter) -> None:
+    standing: set[object] = set()
+    for frame in session.frames():
+        exporter.publish(frame)
+        standing = _log_new_warnings(frame, standing)
+
+
+def _log_new_warnings(frame: Frame, standing: set[object]) -> set[object]:
+    """A finding's figures and advice cannot go in a label, so the log keeps them."""
+    warnings = {(one.code, one.url, one.gpu): one for one in frame.findings if one.severity != "info"}
+    for key, one in warnings.items():
+        if key not in standing:
+            where = f" on {one.url}" if one.url else ""
+            with suppress(OSError):  # a full or closed log must not stop the series
+                say(f"{'SIMULATED ' * frame.meta.simulated}{one.severity} {one.code}{where}: {sentence(one)}")
+    return set(warnings)

@@ -1,0 +1,42 @@
+"""`hbmtop --prometheus URL`: the fleet."""
+
+import os
+
+from hbmtop.cli.live import View, stop_on_signals
+from hbmtop.monitor.fleet import FleetReader
+from hbmtop.monitor.fleet_api import connect
+from hbmtop.monitor.fleet_rows import Fleet, matching
+from hbmtop.monitor.fleet_session import FleetSession
+from hbmtop.outputs.fleet import json_line, plain
+
+_INTERVAL_S = 5.0
+
+
+def watch_fleet(
+    url: str, view: View, *, interval_s: float | None, duration_s: float | None, once: bool, filter: str | None
+) -> None:
+    prometheus, _ = connect(url, os.environ)
+    session = FleetSession(FleetReader(prometheus), interval_s or _INTERVAL_S, 0 if once else duration_s)
+    try:
+        with stop_on_signals(session.stop):
+            if view.kind == "tui":
+                _show(session, filter or "", view.ascii)
+            else:
+                _print(session, filter or "", view.kind == "json")
+    finally:
+        session.stop()
+
+
+def _show(session: FleetSession, filter: str, ascii: bool) -> None:
+    from hbmtop.tui.app import run_feed
+    from hbmtop.tui.feed import Feed
+    from hbmtop.tui.fleet import FleetViewer
+
+    run_feed(FleetViewer(session.open, filter), Feed(session.updates()), ascii)
+
+
+def _print(session: FleetSession, filter: str, json: bool) -> None:
+    for at, fleet in enumerate(session.updates()):
+        if isinstance(fleet, Fleet):
+            rows = matching(fleet.rows, filter)
+            print(json_line(fleet, rows) if json else ("\n" if at else "") + plain(fleet, rows), flush=True)
