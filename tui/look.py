@@ -49,9 +49,14 @@ _ROLES = {
 
 _BRAILLE = "".join(map(chr, range(0x2801, 0x2900)))
 _BLOCKS = "▀▁▂▃▄▅▆▇█"
+_TOP_DOTS, _BOTTOM_DOTS = 0x09, 0xC0
+_BRAILLE_IN_ASCII = "".join(
+    '"' if dots | _TOP_DOTS == _TOP_DOTS else "_" if dots | _BOTTOM_DOTS == _BOTTOM_DOTS else "*"
+    for dots in range(1, 0x100)
+)
 _ASCII = str.maketrans(
     "°·×…←↑→↓─━│┤└┴╌░▒▓■▲▶◆○●" + _BLOCKS + _BRAILLE,
-    " .x~<^>v-=|++'-:+%#!>Xo@" + "#__..::##" + "*" * len(_BRAILLE),
+    " .x~<^>v-=|++'-:+%#!>Xo@" + "#__..::##" + _BRAILLE_IN_ASCII,
 )
 # Where colour alone tells two roles apart, each gets its own glyph. role: (glyphs, without colour, in ASCII)
 _STAND_INS = {

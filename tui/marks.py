@@ -7,7 +7,7 @@ from hbmtop.base.units import DASH, number
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.frame import Frame, Gpu
 from hbmtop.outputs.verdict import Verdict, verdicts
-from hbmtop.tui.lines import Line, Span, cell, cut_short, text_width, wrap
+from hbmtop.tui.lines import Line, Span, cell, cut_short, line_width, text_width, wrap
 
 BAR = "▇"  # a little short of a full cell, so that the bars of two rows stay apart
 _STATUS_ROLES = {
@@ -15,13 +15,13 @@ _STATUS_ROLES = {
     **dict.fromkeys(("stale", "kv_full", "slow", "warn", "warning", "invalid"), "warning"),
     **dict.fromkeys(("ok", "busy"), "ok"),
 }
-# field: (role, name, short name)
+# field: (role, and its names from long to short)
 _HBM_PARTS = {
-    "weights_bytes": ("weights", "weights", "weights"),
-    "kv_used_bytes": ("kv", "KV in use", "KV"),
-    "kv_free_bytes": ("kv_free", "KV free", "KV free"),
-    "overhead_bytes": ("overhead", "overhead", "ovhd"),
-    "other_bytes": ("other", "other processes", "other"),
+    "weights_bytes": ("weights", "weights", "weights", "weights"),
+    "kv_used_bytes": ("kv", "KV in use", "KV", "KV"),
+    "kv_free_bytes": ("kv_free", "KV free", "KV free", "free"),
+    "overhead_bytes": ("overhead", "overhead", "overhead", "ovhd"),
+    "other_bytes": ("other", "other processes", "other", "other"),
 }
 
 
@@ -84,12 +84,23 @@ def hbm_bar(gpu: Gpu, width: int) -> Line:
 
 def hbm_parts(gpu: Gpu) -> list[tuple[str, str, int | None]]:
     """(role, name, bytes)."""
-    return [(role, name, getattr(gpu, field)) for field, (role, name, _) in _HBM_PARTS.items()]
+    return [(role, name, getattr(gpu, field)) for field, (role, name, *_) in _HBM_PARTS.items()]
 
 
-def hbm_legend(width: int) -> Line:
-    form = " {1}  " if width >= 64 else "{2} "
-    return [span for part in _HBM_PARTS.values() for span in ((BAR, part[0]), (form.format(*part), "dim"))]
+def hbm_parts_seen(gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    return tuple([name for name in _HBM_PARTS if any([getattr(gpu, name) for gpu in gpus])])
+
+
+def hbm_legend(seen: Sequence[str], width: int) -> Line:
+    """Of the parts that are `seen`, by the longest names that fit."""
+    if not seen:
+        return [("━ HBM in use", "dim")]
+    for form in (" {1}  ", " {2} ", " {3} "):
+        legend = [s for name in seen for s in ((BAR, _HBM_PARTS[name][0]), (form.format(*_HBM_PARTS[name]), "dim"))]
+        legend[-1] = (legend[-1][0].rstrip(), "dim")
+        if line_width(legend) <= width:
+            break
+    return legend
 
 
 def verdict_block(found: Sequence[Verdict], width: int, most: int) -> list[Line]:
@@ -118,7 +129,7 @@ def _shortened(headline: str, width: int) -> str:
     """A headline is a name, the figures and maybe a remark. The figures are the last to go."""
     if text_width(headline) <= width:
         return headline
-    brief = re.sub(r" more requests?$", " more", headline).replace("   ", "  ")
+    brief = re.sub(r" for (\S+) more requests?$", r": \1 req", headline).replace("   ", "  ")
     name, *rest = headline.split("   ")
     if text_width(brief) <= width or not rest:
         return brief

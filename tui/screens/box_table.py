@@ -8,7 +8,17 @@ from hbmtop.base.units import DASH, compact, duration, gib, number, rate
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
 from hbmtop.tui.lines import Line, as_many_as_fit, cell, fit, line_width
-from hbmtop.tui.marks import bandwidth_share, bytes_per_s, chip, figure, hbm_bar, hbm_legend, meter, status_role
+from hbmtop.tui.marks import (
+    bandwidth_share,
+    bytes_per_s,
+    chip,
+    figure,
+    hbm_bar,
+    hbm_legend,
+    hbm_parts_seen,
+    meter,
+    status_role,
+)
 
 Row = tuple[str | int | None, Line]  # what the cursor calls it, if it can stop there
 _INDEX_WIDTH, _LEAST_BAR, _NOTE_WIDTH, _METER_WIDTH = 4, 35, 18, 12
@@ -58,7 +68,7 @@ class _Layout(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _layout(width: int, mixed: bool) -> _Layout:
+def _layout(width: int, mixed: bool, seen: tuple[str, ...]) -> _Layout:
     wide = width >= 110
     room = width - _INDEX_WIDTH - (_NOTE_WIDTH if wide else 0)
     meter_width = _METER_WIDTH if width >= 140 else 0
@@ -66,7 +76,7 @@ def _layout(width: int, mixed: bool) -> _Layout:
     columns = [column._replace(width=column.width + wide) for column in (*_COLUMNS, *[_NAME] * mixed)]
     while (bar := room - meter_width - sum(column.width for column in columns)) < least_bar and len(columns) > 3:
         columns.remove(max(reversed(columns), key=lambda column: column.rank))
-    heading: Line = [("GPU ", "dim"), *fit(hbm_legend(bar + 1), bar + 1)]
+    heading: Line = [("GPU ", "dim"), *fit(hbm_legend(seen, bar + 1), bar + 1)]
     for at, column in enumerate(columns):
         title = column.title.rjust(column.width - (not at))
         heading.append((title + " of HBM peak"[:meter_width] if column.title == "BW" else title, "dim"))
@@ -75,7 +85,7 @@ def _layout(width: int, mixed: bool) -> _Layout:
 
 def box_table(frame: Frame, cursor: str | int | None, width: int, *, detailed: bool) -> list[Row]:
     """The heading comes first. With `detailed`, a server takes three lines instead of one."""
-    layout = _layout(width, len({gpu.name for gpu in frame.gpus if gpu.name}) > 1)
+    layout = _layout(width, len({gpu.name for gpu in frame.gpus if gpu.name}) > 1, hbm_parts_seen(frame.gpus))
     alarms = [each for each in frame.findings if each.gpu is not None and each.severity != "info"]
     left = {gpu.index: gpu for gpu in frame.gpus}
 

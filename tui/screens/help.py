@@ -75,7 +75,7 @@ _NUMBERS = {
         "FLOP/byte": "Arithmetic for each byte read from HBM. Left of the ridge memory binds, right of it arithmetic",
         "trail": "Where the live point has been in the last 2 minutes",
         "what if": "Both columns are predictions for a steady load of the lengths shown. Nothing is changed on the box",
-        "room for": "More requests of that length that the pool holds; if negative, so many wait",
+        "pool holds": "Requests that fit in the KV pool at their full length; any more wait",
         "ratio": "A point's measured over expected tok/s. Spread is the standard deviation between cycles",
     },
     "Verdicts": {

@@ -110,6 +110,10 @@ def _prediction(case: Case) -> Prediction:
     return predict(case.setup, case.load)
 
 
+def _most_at_once(case: Case) -> int:
+    return max(1, min(_prediction(case).max_requests, scheduler_limits(case.setup)[0]))
+
+
 def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
     found = _prediction(case)
 
@@ -120,6 +124,7 @@ def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
     before = _prediction(against).expected_tokens_per_s if against else None
     if before and found.expected_tokens_per_s:
         expected += f" {found.expected_tokens_per_s / before - 1:+.0%}"
+    free_tokens = max(0, found.kv_capacity_tokens - case.load.batch * case.context)
     low, high = whole(found.expected_low_tokens_per_s), whole(found.expected_high_tokens_per_s)
     return {
         "expected": expected,
@@ -127,15 +132,15 @@ def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
         "roof": rate(whole(found.roof_tokens_per_s)),
         "TPOT, ms": number(found.tpot_ms, 1),
         "bound by": found.bound or DASH,
-        "KV pool": compact(found.kv_capacity_tokens * engines) if found.fits else DASH,
-        "room for": f"{(found.max_requests - round(case.load.batch)) * engines:,} req" if found.fits else DASH,
+        "KV free": compact(free_tokens * engines) if found.fits else DASH,
+        "pool holds": f"{found.max_requests * engines:,} req" if found.fits else DASH,
     }
 
 
 def _remarks(now: Case, then: Case | None, width: int) -> list[Line]:
     case = then or now
     found, load = _prediction(case), case.load
-    held = min(found.max_requests, scheduler_limits(case.setup)[0])
+    held = _most_at_once(case)
     if not found.fits:
         text = memory_plan(case.setup).reason or ""
     else:
@@ -169,7 +174,8 @@ def _roofline(state: State, server: Server, now: Case, then: Case | None, width:
     for intensity, flops in zip(*trail, strict=True) if len(trail[0]) == len(trail[1]) else ():
         plot.mark(intensity, flops / _TERA, "·", "trail")
     if then and _prediction(then).expected_tokens_per_s:
-        step = roofs[0][0].step(min(then.load.batch, max(1, _prediction(then).max_requests)), then.context)
+        load, batch = then.load, min(then.load.batch, _most_at_once(then))
+        step = roofs[0][0].step(batch, then.context, batch * load.input_len / load.output_len, load.input_len / 2)
         plot.mark(step.flops / step.bytes_read, step.flops / step.total_s / _TERA, "◆", "what_if")
     if server.flops_per_byte and server.flops_per_s:
         plot.mark(server.flops_per_byte, server.flops_per_s / _TERA, "●", "measured")
@@ -181,7 +187,7 @@ def _roofline(state: State, server: Server, now: Case, then: Case | None, width:
 @lru_cache(maxsize=8)
 def _by_batch(case: Case, most: int) -> list[tuple[float, Prediction]]:
     """Up to the largest batch that runs at once."""
-    held = max(1, min(_prediction(case).max_requests, scheduler_limits(case.setup)[0], most))
+    held = min(_most_at_once(case), most)
     batches = sorted({min(held, round(2 ** (half / 2))) for half in range(2 * most.bit_length())})
     return [(batch, predict(case.setup, Load(batch, case.load.input_len, case.load.output_len))) for batch in batches]
 
@@ -203,7 +209,7 @@ def _speeds(server: Server, now: Case, then: Case | None, width: int, height: in
     for role, curve in curves.items():
         plot.curve(curve, role)
     if then and (speed := _prediction(then).expected_tokens_per_s):
-        plot.mark(then.load.batch, speed * engines, "◆", "what_if")
+        plot.mark(min(then.load.batch, _most_at_once(then)), speed * engines, "◆", "what_if")
     if server.tokens_per_s:
         plot.mark(now.load.batch, server.tokens_per_s, "●", "measured")
     legend = _legend(then, width, [("⠒⠒", "expected"), (" expected", "dim")], [("⠒⠒", "roof"), (" roof", "dim")])
