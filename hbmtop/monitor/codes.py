@@ -60,6 +60,7 @@ CODES = {
     "queue": Code("info", 3, 5, "Requests wait, and the finding names the limit that holds them"),
     "below_range": Code("info", 8, 8, "Speed is under the expected range, but not by enough to call it slow"),
     "no_expected": Code("info", 0, 0, "There is no expected value, and the finding gives the flag that supplies it"),
+    "speed_withheld": Code("info", 4, 0, "Requests are running, but their speed cannot be told, and why"),
     "long_prompts": Code("info", 3, 15, "Prefill of long prompts takes much of the time"),
     "prefix_cache": Code("info", 3, 15, "Most prompt tokens come from the prefix cache"),
     "speculation": Code("info", 0, 15, "Speculative decoding gives several tokens a step"),
@@ -69,6 +70,8 @@ CODES = {
     "pids_hidden": Code("info", 0, 5, "The driver lists processes that cannot be seen from this PID namespace"),
     "mig": Code("info", 0, 5, "MIG is on, so the GPU has no utilization or process readings"),
 }
+
+FINE = "The box is fine: "  # how a note on the traffic starts, when the speed is in range and nothing is wrong
 
 _PLACES = {code: place for place, code in enumerate(CODES)}
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from hbmtop.base.units import duration
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.codes import CODES, rank, worst_first
 from hbmtop.monitor.facts import Facts, ServerFacts
@@ -47,7 +48,6 @@ class _Hold:
 
 class Judge:
     def __init__(self) -> None:
-        self.undecided = False  # a warning is suspected, and has not held for long enough yet
         self._past: list[Moment] = []
         self._last: Moment | None = None
         self._holds: dict[tuple[_Key, str], _Hold] = {}  # one for each severity, so that it cannot flicker either
@@ -70,11 +70,6 @@ class Judge:
             for one in frame.servers
         }
         events = (*self._happenings(frame, facts), *_changes(self._standing, standing), *self._moves(statuses))
-        self.undecided = any(
-            not hold.raised and hold.finding.severity != "info" for hold in self._holds.values()
-        ) or any(
-            max(one.quiet_s, default=0) > 0 and statuses.get(url) != "stalled" for url, one in facts.servers.items()
-        )
         self._standing, self._statuses = standing, statuses
         self._remember(frame, facts)
         return replace(
@@ -86,6 +81,16 @@ class Judge:
             findings=tuple(sorted(standing.values(), key=worst_first)),
             events=frame.events + events,
         )
+
+    @property
+    def suspected(self) -> list[Finding]:
+        """Warnings that have not held for long enough yet."""
+        found = [hold.finding for hold in self._holds.values() if not hold.raised and hold.finding.severity != "info"]
+        for url, facts in self._last.facts.items() if self._last else ():
+            if (quiet_s := max(facts.quiet_s, default=0)) and self._statuses.get(url) != "stalled":
+                message = f"Requests are running, and no token has come for {duration(quiet_s)}."
+                found.append(Finding("stalled", "critical", url=url, message=message))
+        return sorted(found, key=worst_first)
 
     def _hold(self, claimed: Iterable[Claimed], frame: Frame) -> None:
         now_s, silent = frame.elapsed_s, set()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hbmtop.base.text import inert
 from hbmtop.base.units import DASH, count, duration, number, percent, rate
 from hbmtop.collectors.endpoint import short_name
-from hbmtop.monitor.codes import is_cause, rank
+from hbmtop.monitor.codes import FINE, is_cause, rank
 from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
 
 _ALARM_LABELS = {"warning": "WARN", "critical": "CRIT"}
@@ -41,14 +41,17 @@ def sentence(finding: Finding) -> str:
 
 
 def _sentences(findings: Sequence[Finding]) -> list[str]:
-    """One fault on several GPUs is told once."""
+    """One fault on several GPUs is told once, and so is that the box is fine."""
     alike: dict[object, list[Finding]] = {}
     for finding in findings:
         alike.setdefault(finding.message if finding.gpu is None else finding.code, []).append(finding)
-    sentences = []
+    sentences: list[str] = []
     for first, *rest in alike.values():
         others = ", ".join(f"GPU{finding.gpu}" for finding in rest if finding.gpu is not None)
-        sentences.append(" ".join(filter(None, (first.message, others and f"Also {others}.", first.advice))))
+        message = first.message
+        if message.startswith(FINE) and message != FINE and any(earlier.startswith(FINE) for earlier in sentences):
+            message = message[len(FINE)].upper() + message[len(FINE) + 1 :]
+        sentences.append(" ".join(filter(None, (message, others and f"Also {others}.", first.advice))))
     return sentences
 
 

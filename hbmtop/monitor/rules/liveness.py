@@ -84,7 +84,7 @@ def _odd_gpu(view: ServerView) -> tuple[Gpu | None, str]:
         if gpu.status != "ok":
             return gpu, f" GPU{gpu.index} is {gpu.status}."
     peers = Peers(view.gpus)
-    for name, unit in (("gpu_util_pct", "% busy"), ("power_w", " W")):
+    for name, unit in (("gpu_util_pct", "% utilization"), ("power_w", " W")):
         if (usual := peers.usual(name)) is None:
             continue
         gap, odd = max(
@@ -92,6 +92,9 @@ def _odd_gpu(view: ServerView) -> tuple[Gpu | None, str]:
             key=lambda pair: pair[0],
         )
         if gap >= (_ODD_UTIL_PCT if name == "gpu_util_pct" else _ODD_POWER_SHARE * usual):
-            return odd, f" GPU{odd.index} is at {number(getattr(odd, name))}{unit}, its peers at {number(usual)}{unit}."
+            return (
+                odd,
+                f" GPU{odd.index} is at {number(getattr(odd, name))}{unit}, against {number(usual)} on its peers.",
+            )
     busy = view.mean("gpu_util_pct")
     return None, "" if busy is None else f" No GPU stands out: they are {busy:.0f}% busy."

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from hbmtop.base import limits
 from hbmtop.base.units import count, duration, number, percent, rate
+from hbmtop.monitor.codes import FINE
 from hbmtop.monitor.rules.costs import variant
 from hbmtop.monitor.rules.views import Claim, ServerView
 from hbmtop.predictor.setup import Load, Setup
@@ -18,7 +19,7 @@ _WORTH_A_CHANGE = 1.15
 
 def _calm(view: ServerView, note: str) -> str:
     fine = view.server.speed is not None and not view.under_range and not view.alarms
-    return f"The box is fine: {note}" if fine else f"{note[0].upper()}{note[1:]}"
+    return f"{FINE}{note}" if fine else f"{note[0].upper()}{note[1:]}"
 
 
 def no_expected(view: ServerView) -> Claim | None:
@@ -27,6 +28,12 @@ def no_expected(view: ServerView) -> Claim | None:
         return None
     message = " ".join(error.message for error in unknown)
     return Claim(f"No expected value. {message}", " ".join(error.hint for error in unknown).strip())
+
+
+def speed_withheld(view: ServerView) -> Claim | None:
+    if not (view.facts.withheld and view.working) or view.facts.unknown or "kv_full" in view.alarms:
+        return None
+    return Claim(f"Speed is not judged now: {view.facts.withheld}.")
 
 
 def long_prompts(view: ServerView) -> Claim | None:
@@ -125,4 +132,13 @@ def tp_too_wide(view: ServerView) -> Claim | None:
     return Claim(message, "All-reduce and overhead do not shrink with TP; `hbmtop plan` ranks the layouts.")
 
 
-RULES = (no_expected, long_prompts, prefix_cache, speculation, light_load, quantization_spent, tp_too_wide)
+RULES = (
+    no_expected,
+    speed_withheld,
+    long_prompts,
+    prefix_cache,
+    speculation,
+    light_load,
+    quantization_spent,
+    tp_too_wide,
+)

@@ -1,0 +1,80 @@
+"""`hbmtop check`: is this box healthy? It reports as a monitoring plugin does, and changes nothing."""
+
+from typing import Annotated
+
+import typer
+
+from hbmtop.base.errors import UsageError
+from hbmtop.cli import options
+from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.collectors.nvml import NO_ANSWER
+from hbmtop.monitor.frame import Frame
+from hbmtop.monitor.monitor import Monitor
+from hbmtop.monitor.session import Session
+from hbmtop.outputs.check import outcome, render
+from hbmtop.outputs.json_lines import json_line
+
+_USUAL_S = 4.0
+_SLOW_DRIVER_S = 10.0  # without persistence mode, the driver takes seconds to start
+_LONGEST_S = 30.0
+
+
+def command(
+    url: options.Url = None,
+    mock: options.Mock = False,
+    scenario: options.Scenario = None,
+    duration: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S",
+            help=f"Sample for this long. Default: {_USUAL_S:g} s, or up to {_LONGEST_S:g} while a fault is suspected.",
+        ),
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the last frame as JSON, with exit_status.")] = False,
+    model: options.ModelOpt = None,
+    precision: options.PrecisionOpt = None,
+    gpus: options.GpusOpt = None,
+    accelerator: options.AcceleratorOpt = None,
+    tp: options.TpOpt = None,
+    baseline: options.BaselineOpt = None,
+    no_gpm: options.NoGpm = False,
+) -> None:
+    """Say whether this box is healthy. Exits 0, 1 (warning), 2 (critical) or 3 (cannot tell)."""
+    if duration is not None and not 1 <= duration <= 3600:
+        raise UsageError(f"--duration cannot be {duration:g}.", "Give seconds from 1 to 3600.")
+    with open_monitor(
+        url=url,
+        mock=mock,
+        scenario=scenario,
+        model=model,
+        precision=precision,
+        gpus=gpus,
+        accelerator=accelerator,
+        tp=tp,
+        baseline=baseline,
+        gpm=not no_gpm,
+        settled=True,
+    ) as monitor:
+        frame = _sample(monitor, duration)
+        result = outcome(frame, monitor.judge.suspected)
+    print(json_line(frame, exit_status=result.exit_status) if json else render(frame, result))
+    raise typer.Exit(result.exit_status)
+
+
+def _sample(monitor: Monitor, duration_s: float | None) -> Frame:
+    session = Session(monitor, duration_s=duration_s or _LONGEST_S)
+    frame = session.first_frame()
+    refuse_wrong_flags(frame)
+    for frame in session.frames():
+        if duration_s is None and _seen_enough(frame, monitor):
+            break
+    return frame
+
+
+def _seen_enough(frame: Frame, monitor: Monitor) -> bool:
+    unread = any(one.status == "stale" and one.age_s is None for one in (*frame.gpus, *frame.servers))
+    if monitor.gpu_error is NO_ANSWER or unread:
+        return frame.elapsed_s >= _SLOW_DRIVER_S
+    if not frame.gpus and not frame.servers:
+        return True
+    return round(frame.elapsed_s) >= _USUAL_S and not monitor.judge.suspected

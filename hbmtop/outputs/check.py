@@ -1,0 +1,123 @@
+"""The report of `hbmtop check`, in the form of a monitoring plugin: one line with figures, then the detail."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hbmtop.base.text import inert
+from hbmtop.base.units import DASH, count, duration, number
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.codes import rank
+from hbmtop.monitor.frame import Finding, Frame, Gpu
+from hbmtop.outputs.grid import grid
+from hbmtop.outputs.verdict import verdict_lines, verdicts
+
+OK, WARNING, CRITICAL, CANNOT_TELL = range(4)
+_WORDS = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
+# These say that hbmtop cannot see, and not that the box is sick.
+_BLIND = ("no_driver", "no_metrics", "server_not_located", "above_roof", "baseline_refused")
+_UNREAD = (*_BLIND, "no_expected", "speed_withheld", "pids_hidden", "mig")
+_HEADER = ("GPU", "name", "status", "limit W", "SM MHz", "HBM MHz", "C", "NVLinks", "PCIe", "ECC", "remapped")
+
+
+class Outcome(NamedTuple):
+    exit_status: int
+    summary: str
+
+
+def outcome(frame: Frame, suspected: Sequence[Finding]) -> Outcome:
+    """`suspected` are warnings that had not held for long enough when the sample ended."""
+    faults = [one for one in frame.findings if one.severity != "info" and one.code not in _BLIND]
+    if faults:
+        more = f" ({count(len(faults) - 1, 'more finding')})" if len(faults) > 1 else ""
+        return Outcome(CRITICAL if faults[0].severity == "critical" else WARNING, _located(faults[0]) + more)
+    blind = [one for one in frame.findings if one.code in _BLIND]
+    # A host that has no NVIDIA library can still check a server.
+    if blind := [one for one in blind if not (one.code == "no_driver" and one.severity == "info" and frame.servers)]:
+        return Outcome(CANNOT_TELL, _located(blind[0]))
+    if suspected:
+        return Outcome(CANNOT_TELL, f"{_located(suspected[0])} Sample for longer to be sure.")
+    if not frame.gpus and not frame.servers:
+        return Outcome(CANNOT_TELL, "There is no GPU and no server to check.")
+    states = [f"{short_name(server.url)} {_state(server.status)}" for server in frame.servers] or ["no vLLM server"]
+    return Outcome(OK, ", ".join([*([f"{count(len(frame.gpus), 'GPU')} sound"] if frame.gpus else []), *states]))
+
+
+def _state(status: str) -> str:
+    return "up, speed not judged" if status == "unknown" else status
+
+
+def _located(finding: Finding) -> str:
+    return f"{short_name(finding.url)}: {finding.message}" if finding.url else finding.message
+
+
+def render(frame: Frame, result: Outcome) -> str:
+    meta = frame.meta
+    head = f"HBMTOP {_WORDS[result.exit_status]} - {'SIMULATED: ' if meta.simulated else ''}{result.summary}"
+    about = (
+        f"{meta.host}, driver {meta.driver_version or DASH}, sampled for {duration(frame.elapsed_s)} to {frame.time}"
+    )
+    blocks = (
+        [about],
+        [line for verdict in verdicts(_without_unread(frame)) for line in verdict_lines(verdict)],
+        grid([_HEADER, *(_gpu_row(gpu, frame) for gpu in frame.gpus)], left=(1, 2)) if frame.gpus else [],
+        ["Could not read:", *(f"  {line}" for line in unread)] if (unread := _unread(frame)) else [],
+    )
+    detail = "\n\n".join("\n".join(map(_plugin_text, block)) for block in blocks if block)
+    return f"{_plugin_text(head)} | {_figures(frame)}\n{detail}"
+
+
+def _plugin_text(line: str) -> str:
+    """A monitoring system reads all that follows a bar as figures."""
+    return inert(line).replace("|", "/")
+
+
+def _without_unread(frame: Frame) -> Frame:
+    return replace(frame, findings=tuple(one for one in frame.findings if one.code not in _UNREAD))
+
+
+def _figures(frame: Frame) -> str:
+    figures = [f"gpus={len(frame.gpus)}", f"gpus_ok={sum(gpu.status == 'ok' for gpu in frame.gpus)}"]
+    for server in frame.servers:
+        name = re.sub(r"[^A-Za-z0-9.]+", "_", short_name(server.url)).strip("_")
+        for field in ("tokens_per_s", "speed", "waiting", "kv_used_pct"):
+            value = getattr(server, field)
+            figures.append(f"{field}_{name}={'U' if value is None else format(value, '.10g')}")
+    return " ".join(figures)
+
+
+def _of(value: float | None, most: float | None) -> str:
+    return DASH if value is None else f"{value:.0f}" + ("" if most is None else f"/{most:.0f}")
+
+
+def _gpu_row(gpu: Gpu, frame: Frame) -> tuple[str, ...]:
+    worst = max((one.severity for one in frame.findings if one.gpu == gpu.index), key=rank, default="info")
+    remaps = " failed" if gpu.remap_failed else " pending" if gpu.remap_pending else ""
+    link = DASH if gpu.pcie_width is None else f"Gen{number(gpu.pcie_gen)} x{_of(gpu.pcie_width, gpu.pcie_width_max)}"
+    return (
+        str(gpu.index),
+        inert(gpu.name or DASH).removeprefix("NVIDIA "),
+        gpu.status if gpu.status != "ok" or worst == "info" else worst,
+        _of(gpu.power_limit_w, gpu.power_default_limit_w),
+        _of(gpu.sm_clock_mhz, gpu.sm_clock_max_mhz),
+        _of(gpu.memory_clock_mhz, gpu.memory_clock_max_mhz),
+        number(gpu.temperature_c),
+        _of(gpu.nvlinks_up, gpu.nvlinks),
+        link,
+        number(gpu.ecc_uncorrected),
+        number(gpu.remapped_rows) + remaps,
+    )
+
+
+def _unread(frame: Frame) -> list[str]:
+    lines = [f"{_located(one)} {one.advice}".strip() for one in frame.findings if one.code in _UNREAD]
+    gpus_by_gap: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for gpu in frame.gpus:
+        fields_by_reason: dict[str, list[str]] = {}
+        for field, reason in (gpu.unavailable or {}).items():
+            if field != "*":  # a lost or stale GPU has its own finding
+                fields_by_reason.setdefault(reason, []).append(field)
+        for reason, fields in fields_by_reason.items():
+            gpus_by_gap.setdefault((reason, tuple(fields)), []).append(str(gpu.index))
+    return lines + [f"GPU {','.join(at)}: {', '.join(fields)}: {why}" for (why, fields), at in gpus_by_gap.items()]
