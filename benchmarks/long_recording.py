@@ -1,0 +1,117 @@
+"""Time the recorder, and the reader behind replay, on a day of 8 GPUs and two servers at 1 Hz.
+
+    python -m benchmarks.long_recording [--hours 24] [--keep FILE.csv]
+
+The day is five minutes of the mock's `hot-gpu` scenario over and over, written by the real recorder: its rows are as
+long as real ones, and a finding stands nearly all the time.
+"""
+
+import argparse
+import fcntl
+import os
+import pty
+import random
+import select
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+from itertools import cycle
+from pathlib import Path
+
+from hbmtop.monitor.recorder import Recorder
+from hbmtop.monitor.recording import Recording
+from tests.support import mock_frames
+
+HBMTOP = (sys.executable, "-m", "hbmtop")
+
+
+def write_day(path, hours):
+    """Returns the recorder's CPU seconds for one tick."""
+    start, ticks, spent_s = datetime(2026, 1, 31, tzinfo=timezone.utc), round(hours * 3600), 0.0
+    with Recorder(path) as recorder:
+        for tick, frame in zip(range(ticks), cycle(mock_frames("hot-gpu", 300))):
+            moment = (start + timedelta(seconds=tick)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            frame = replace(frame, time=moment, tick=tick, elapsed_s=float(tick))
+            before_s = time.process_time()
+            recorder.write(frame)
+            spent_s += time.process_time() - before_s
+    return spent_s / ticks
+
+
+@contextmanager
+def day(description):
+    """The recording that the command line asks for. One that `--keep` names is made only once."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--hours", type=float, default=24)
+    parser.add_argument("--keep", type=Path, metavar="FILE.csv")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.keep or Path(folder) / "day.csv"
+        if not path.exists():
+            print(f"recorder: {write_day(path, arguments.hours) * 1e3:.2f} ms of CPU a tick")
+        print(f"recording: {path.stat().st_size / 1e6:,.0f} MB")
+        yield path
+
+
+def usage(child):
+    """Wait for a child. Returns its CPU seconds and its peak memory in MB."""
+    _, status, used = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        sys.exit(f"{child.args} ended with status {child.returncode}")
+    return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6
+
+
+def replay_on_a_terminal(path):
+    """Seconds until `hbmtop replay` has drawn the last GPU, and its peak memory after a jump to the end."""
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 40, 120, 0, 0))
+    environment = os.environ | {"TERM": "xterm-256color"}
+    start_s = time.monotonic()
+    child = subprocess.Popen([*HBMTOP, "replay", path], stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+
+    def wait_for(text):
+        screen = b""
+        while text not in screen:
+            if not select.select([ours], [], [], 30)[0]:
+                child.kill()
+                sys.exit(f"replay did not show {text}: {screen[-500:]}")
+            screen += os.read(ours, 1 << 16)
+
+    wait_for(b"GPU7")
+    first_s = time.monotonic() - start_s
+    with Recording(path) as recording:
+        os.write(ours, b"\x1b[F")  # the End key
+        wait_for(recording.last.time[11:19].encode())
+    os.write(ours, b"q")
+    wait_for(b"\x1b[?1049l")
+    return first_s, usage(child)[1]
+
+
+def timed(action, *arguments):
+    start_s = time.monotonic()
+    action(*arguments)
+    return time.monotonic() - start_s
+
+
+def main():
+    with day(__doc__) as path:
+        first_s, peak_mb = replay_on_a_terminal(path)
+        print(f"replay, first frame on a terminal: {first_s:.2f} s (target 2), peak {peak_mb:.0f} MB (target 200)")
+        with Recording(path) as recording:
+            moments = random.Random(0).choices(range(int(recording.last.elapsed_s)), k=200)
+            seeks = sorted(timed(recording.frame_at, moment) for moment in moments)
+            print(
+                f"seek, 200 at random: median {seeks[100] * 1e3:.1f} ms, worst {seeks[-1] * 1e3:.1f} ms (target 1,000)"
+            )
+            print(f"every event, for the first jump to a finding: {timed(recording.events):.2f} s (target 1)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Speed in two recordings at equal load, and whether the difference is more than noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from hbmtop.monitor.point import Point
+from hbmtop.outputs.report.digest import Digest, History, Reading
+from hbmtop.outputs.report.settings import LOAD, SETTINGS, describe, key, varying
+
+# The scatter inside a recording does not show what differs between two starts of a server, so this much never counts.
+NOISE_FLOOR = 0.02
+# Student's t, two-sided 95%, by degrees of freedom. Between two entries, the larger value is taken.
+_T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.00}
+# Two windows carry an equal load if they fall in the same step of batch, of context, and of prefill for each token.
+_LOAD_STEPS = (1.1, 1.25, 1.25)
+_LEAST_WINDOWS = 3
+
+
+class Sample(NamedTuple):
+    mean: float
+    variance: float | None
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    load: str
+    unit: str
+    before: float
+    after: float
+    noise: float | None  # as a share of `before`; None where there are too few samples to tell
+
+    @property
+    def share(self) -> float:
+        return self.after / self.before - 1
+
+    @property
+    def reading(self) -> str:
+        if self.noise is None:
+            return "noise unknown"
+        return "within noise" if abs(self.share) <= self.noise else "faster" if self.share > 0 else "slower"
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    at_equal_load: list[Change]
+    against_expected: list[Change]  # allows for any load, but expected follows each recording's own setup
+    unmatched: int  # points or servers with no partner
+
+
+def change(load: str, unit: str, pairs: Sequence[tuple[Sample, Sample]]) -> Change:
+    """The change over several loads. Each weighs the same in both recordings, however long either spent at it."""
+    sizes = [min(before.size, after.size) for before, after in pairs]
+    weighted = [(size / sum(sizes), *pair) for size, pair in zip(sizes, pairs, strict=True)]
+    before, after = (
+        sum(each[0] * pair[side].mean for each, pair in zip(weighted, pairs, strict=True)) for side in (0, 1)
+    )
+    freedom = sum(sizes) - len(sizes)
+    if freedom < 1 or any(sample.variance is None for pair in pairs for sample in pair):
+        return Change(load, unit, before, after, None)
+    error = math.sqrt(sum(share**2 * (one.variance or 0) / one.size for share, *pair in weighted for one in pair))
+    t = _T_95[max(degrees for degrees in _T_95 if degrees <= freedom)]
+    return Change(load, unit, before, after, max(NOISE_FLOOR, t * error / before))
+
+
+def compare(first: Digest, second: Digest) -> Comparison:
+    if first.points and second.points:
+        return _of_points(first.points, second.points)
+    pairs = _partners(first.histories, second.histories)
+    return Comparison(
+        [found for pair in pairs for found in _at_equal_load(*pair)],
+        [found for pair in pairs for found in _against_expected(*pair)],
+        len(first.histories) + len(second.histories) - 2 * len(pairs),
+    )
+
+
+def _of_point(point: Point) -> Sample:
+    spread = point.tokens_per_s_spread
+    return Sample(point.tokens_per_s or 0.0, None if spread is None else spread**2, max(1, point.cycles or 1))
+
+
+def _of_points(*recordings: list[Point]) -> Comparison:
+    first, second = (
+        [each for each in points if each.status == "ok" and (each.tokens_per_s or 0) > 0] for points in recordings
+    )
+    # A setting that is one thing all through a recording is what is being compared; one that is swept must match.
+    swept = {*LOAD, *varying(first), *varying(second)}
+    same = [name for name in SETTINGS if name in swept]
+    partners = {key(point, same): point for point in second}
+    pairs = [(point, partners[key(point, same)]) for point in first if key(point, same) in partners]
+    changes = [change(describe(one, same), "tokens/s", [(_of_point(one), _of_point(other))]) for one, other in pairs]
+    return Comparison(changes, [], len(first) + len(second) - len(pairs) - len({id(other) for _, other in pairs}))
+
+
+def _partners(first: list[History], second: list[History]) -> list[tuple[History, History]]:
+    """Servers at the same address, then those on the same GPUs, then the one that is left on each side."""
+    pairs, left, right = [], list(first), list(second)
+    for name in ("url", "gpus"):
+        for one in list(left):
+            mark = getattr(one.server, name)
+            if other := next((each for each in right if mark and getattr(each.server, name) == mark), None):
+                pairs.append((one, other))
+                left.remove(one)
+                right.remove(other)
+    return [*pairs, (left[0], right[0])] if len(left) == len(right) == 1 else pairs
+
+
+def _sample(values: list[float]) -> Sample:
+    return Sample(fmean(values), variance(values), len(values))
+
+
+def _load_and_speed(window: Reading) -> tuple[tuple[int | None, ...], float] | None:
+    batch, rate = window.decode_batch or window.running or 0, window.tokens_per_s or 0
+    busy = 1.0 if window.busy_pct is None else window.busy_pct / 100
+    if min(batch, rate, busy) <= 0:
+        return None
+    prefill = None if window.prompt_tokens_per_s is None else 1 + window.prompt_tokens_per_s / rate
+    load = tuple(
+        round(math.log(value, step)) if value and 0 < value < math.inf else None
+        for value, step in zip((batch, window.context_tokens, prefill), _LOAD_STEPS, strict=True)
+    )
+    return load, rate / busy / batch
+
+
+def _by_load(history: History) -> dict[tuple[int | None, ...], Sample]:
+    speeds = defaultdict(list)
+    for load, speed in filter(None, map(_load_and_speed, history.windows())):
+        speeds[load].append(speed)
+    return {load: _sample(values) for load, values in speeds.items() if len(values) > 1}
+
+
+def _name(first: History, second: History) -> str:
+    return first.name if first.name == second.name else f"{first.name} and {second.name}"
+
+
+def _at_equal_load(first: History, second: History) -> Iterator[Change]:
+    before, after = _by_load(first), _by_load(second)
+    pairs = [(sample, after[load]) for load, sample in before.items() if load in after]
+    windows = sum(min(one.size, other.size) for one, other in pairs)
+    if windows >= _LEAST_WINDOWS:
+        yield change(f"{_name(first, second)}, {windows:,} windows", "tokens/s a request", pairs)
+
+
+def _against_expected(*histories: History) -> Iterator[Change]:
+    before, after = ([100 * each.speed for each in one.windows() if each.speed and each.speed > 0] for one in histories)
+    if min(len(before), len(after)) >= _LEAST_WINDOWS:
+        yield change(_name(*histories), "% of expected", [(_sample(before), _sample(after))])

@@ -1,0 +1,107 @@
+"""What a report says, in order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hbmtop.base.units import duration
+from hbmtop.outputs.report import tables
+from hbmtop.outputs.report.chart import Chart
+from hbmtop.outputs.report.compare import compare
+from hbmtop.outputs.report.conclusions import clock, verdict_of_comparison, verdicts_of
+from hbmtop.outputs.report.digest import Digest
+from hbmtop.outputs.report.roofline import roofline_charts
+from hbmtop.outputs.report.setups import side_by_side
+from hbmtop.outputs.report.sweep_charts import energy_charts, throughput_charts
+from hbmtop.outputs.report.tables import Table
+from hbmtop.outputs.report.time_charts import TimeCharts
+from hbmtop.outputs.verdict import Verdict
+from hbmtop.workloads.results import DEFAULT_MAX_SLOWDOWN_PCT, least_energy
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+    if_empty: str = ""  # without it, an empty section is left out
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    title: str
+    sources: list[str]
+    simulated: str  # the warning, or nothing
+    warnings: list[str]
+    verdicts: list[Verdict]
+    sections: list[Section]
+
+
+def _section(title: str, charts: Iterable[Chart] = (), found: Iterable[Table] = (), if_empty: str = "") -> Section:
+    return Section(title, list(charts), [table for table in found if table.rows], if_empty)
+
+
+def _source(digest: Digest) -> str:
+    first, last = digest.frames[0], digest.frames[-1]
+    host = f" from {first.meta.host}" if first.meta.host else ""
+    return digest.titled(
+        f"{digest.name}{host}, {clock(first.time)} to {clock(last.time)} UTC ({duration(digest.duration_s)})"
+    )
+
+
+def _simulated(digests: Sequence[Digest]) -> str:
+    names = [digest.name for digest in digests if digest.simulated]
+    return f"Simulated data in {' and '.join(names)}: it is no evidence about real hardware." if names else ""
+
+
+def _slowdown_pct(digests: Sequence[Digest]) -> float:
+    asked = ((meta.row.run or {}).get("max_slowdown") for digest in digests for meta in digest.metas)
+    return next(
+        (value for value in asked if isinstance(value, int | float) and 0 <= value <= 100), DEFAULT_MAX_SLOWDOWN_PCT
+    )
+
+
+def _energy(digests: Sequence[Digest]) -> Section:
+    points, slowdown_pct = [point for digest in digests for point in digest.points], _slowdown_pct(digests)
+    # A setting is never chosen by weighing a simulated point against a measured one.
+    choices = [
+        choice
+        for simulated in (False, True)
+        for choice in least_energy(
+            (each for one in digests if one.simulated == simulated for each in one.points), slowdown_pct
+        )
+    ]
+    charts = [*roofline_charts(digests), *energy_charts(digests, choices)]
+    return _section("Roofline and energy", charts, [tables.energy_table(choices, points, slowdown_pct)])
+
+
+def _sections(digests: Sequence[Digest], facts: dict[str, list[str]]) -> Iterator[Section]:
+    over_time = [TimeCharts(digest) for digest in digests]
+    yield _section("Setup", found=[tables.setup_table(facts)])
+    timelines = (chart for each in over_time for chart in each.findings())
+    yield _section("Findings", timelines, map(tables.findings_table, digests), "Nothing was found.")
+    of_points = (make(digest) for make in (tables.points_table, tables.capacity_table) for digest in digests)
+    yield _section("Sweep", throughput_charts(digests), of_points)
+    yield _section("Over time", (chart for each in over_time for chart in each.speed()))
+    yield _energy(digests)
+    yield _section("GPUs", (chart for each in over_time for chart in each.gpus()), map(tables.gpu_table, digests))
+
+
+def build_report(digests: Sequence[Digest]) -> Report:
+    facts = side_by_side(digests)
+    verdicts = [replace(each, headline=one.titled(each.headline)) for one in digests for each in verdicts_of(one)]
+    sections = list(_sections(digests, facts))
+    if len(digests) == 2:
+        comparison = compare(*digests)
+        changed = {name: values for name, values in facts.items() if len(set(values)) > 1}
+        changes = [f"{name} from {before} to {after}" for name, (before, after) in changed.items()]
+        verdicts.insert(0, verdict_of_comparison(comparison, changes, digests[0].simulated != digests[1].simulated))
+        found = [*([tables.setup_table(changed, "Setup")] if changed else []), *tables.comparison_tables(comparison)]
+        sections.insert(0, _section("What changed", found=found))
+    return Report(
+        " against ".join(digest.name for digest in reversed(digests)),
+        list(map(_source, digests)),
+        _simulated(digests),
+        [warning for digest in digests for warning in digest.warnings],
+        verdicts,
+        [section for section in sections if section.charts or section.tables or section.if_empty],
+    )

@@ -1,0 +1,170 @@
+"""What a report needs of a recording, in an amount of memory that a long recording does not multiply."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.codes import rank
+from hbmtop.monitor.frame import Event, Finding, Frame, Meta, Server
+from hbmtop.monitor.point import Point
+from hbmtop.monitor.recording import Recording, Stamped
+from hbmtop.workloads.results import latest
+
+RATE_WINDOW_S = 10.0  # a frame's rates cover this long, so rows this far apart share no tokens
+_ROWS_A_SERVER = 4000
+_FRAMES = 360
+
+
+class Reading(NamedTuple):
+    """The part of a server's row that is kept."""
+
+    elapsed_s: float
+    span_s: float  # the time that it stands for
+    status: str
+    tokens_per_s: float | None
+    expected_tokens_per_s: float | None
+    expected_low_tokens_per_s: float | None
+    expected_high_tokens_per_s: float | None
+    roof_tokens_per_s: float | None
+    speed: float | None
+    running: int | None
+    waiting: int | None
+    kv_used_pct: float | None
+    decode_batch: float | None
+    context_tokens: float | None
+    prompt_tokens_per_s: float | None
+    busy_pct: float | None
+    flops_per_s: float | None
+    flops_per_byte: float | None
+    power_w: float | None
+
+
+_kept = attrgetter(*Reading._fields[2:])
+
+
+@dataclass(slots=True)
+class History:
+    """One server through a recording."""
+
+    server: Server  # its last row that named a model, or else its last
+    readings: list[Reading] = field(default_factory=list)
+    first_seen: dict[str, str] = field(default_factory=dict)  # the time of day of each status
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, (self.server.model, short_name(self.server.url))))
+
+    def seconds(self, *statuses: str) -> float:
+        """The time spent in these statuses; with none given, in all."""
+        return sum(each.span_s for each in self.readings if not statuses or each.status in statuses)
+
+    def windows(self) -> Iterator[Reading]:
+        """Readings under load whose rates do not overlap."""
+        due_s = self.readings[0].elapsed_s
+        for reading in self.readings:
+            if reading.elapsed_s >= due_s and reading.tokens_per_s:
+                due_s = reading.elapsed_s + 0.95 * RATE_WINDOW_S  # ticks jitter
+                yield reading
+
+
+class Episode:
+    """One finding, for as long as it stood.
+
+    `finding` is its wording at its worst severity, from a quarter to a half of the way through: at the start its
+    figures have not settled, and at the end they are already recovering.
+    """
+
+    def __init__(self, start: Stamped[Finding]) -> None:
+        self.start, self.end_s, self.last_tick = start, start.elapsed_s, start.tick
+        self.finding = self._candidate = start.row
+        self._ticks = 0
+
+    def extend(self, stamped: Stamped[Finding], tick_s: float) -> None:
+        self.end_s, self.last_tick = stamped.elapsed_s + tick_s, stamped.tick
+        if rank(stamped.row.severity) > rank(self.finding.severity):
+            self._candidate, self._ticks = stamped.row, 0
+        elif stamped.row.severity != self.finding.severity:
+            return
+        self._ticks += 1
+        if self._ticks.bit_count() == 1:
+            self.finding, self._candidate = self._candidate, stamped.row
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start.elapsed_s
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    name: str
+    tag: str  # A or B where there are two recordings
+    frames: list[Frame]  # an even sample, with the first and the last
+    metas: list[Stamped[Meta]]
+    histories: list[History]
+    episodes: list[Episode]
+    events: list[Stamped[Event]]  # those that are no finding's start or end
+    points: list[Point]
+    warnings: list[str]
+
+    @property
+    def simulated(self) -> bool:
+        return any(meta.row.simulated for meta in self.metas)
+
+    @property
+    def duration_s(self) -> float:
+        return self.frames[-1].elapsed_s - self.frames[0].elapsed_s
+
+    def meta_at(self, elapsed_s: float) -> Meta:
+        return self.metas[max(0, bisect_right(self.metas, elapsed_s, key=attrgetter("elapsed_s")) - 1)].row
+
+    def titled(self, text: str) -> str:
+        return f"{self.tag}: {text}" if self.tag else text
+
+
+def digest(recording: Recording, name: str, tag: str = "") -> Digest:
+    first, last = recording.first, recording.last
+    span_s = last.elapsed_s - first.elapsed_s
+    tick_s = span_s / (last.tick - first.tick) if span_s and last.tick > first.tick else first.meta.interval_s or 1.0
+    every_s = min(0.95 * RATE_WINDOW_S, span_s / _ROWS_A_SERVER)
+    return Digest(
+        name,
+        tag,
+        recording.thinned(_FRAMES),
+        recording.metas(),
+        _histories(recording.servers(every_s), tick_s, every_s),
+        _episodes(recording.findings(), tick_s),
+        [event for event in recording.events() if event.row.change == "happened"],
+        latest(point.row for point in recording.points()),
+        recording.warnings,
+    )
+
+
+def _histories(rows: Iterable[Stamped[Server]], tick_s: float, every_s: float) -> list[History]:
+    histories: dict[str, History] = {}
+    for stamped in rows:
+        server = stamped.row
+        history = histories.get(server.url) or histories.setdefault(server.url, History(server))
+        if server.model or not history.server.model:
+            history.server = server
+        history.first_seen.setdefault(server.status, stamped.time)
+        readings = history.readings
+        # A reading holds until the next, unless the server was absent in between.
+        if readings and (gap_s := stamped.elapsed_s - readings[-1].elapsed_s) <= every_s + 5 * tick_s:
+            readings[-1] = readings[-1]._replace(span_s=gap_s)
+        readings.append(Reading(stamped.elapsed_s, tick_s, *_kept(server)))
+    return list(histories.values())
+
+
+def _episodes(rows: Iterable[Stamped[Finding]], tick_s: float) -> list[Episode]:
+    episodes: list[Episode] = []
+    standing: dict[tuple[str, str | None, int | None], Episode] = {}
+    for stamped in rows:
+        subject = stamped.row.code, stamped.row.url, stamped.row.gpu
+        if subject not in standing or stamped.tick > standing[subject].last_tick + 1:
+            episodes.append(Episode(stamped))
+            standing[subject] = episodes[-1]
+        standing[subject].extend(stamped, tick_s)
+    return episodes

@@ -1,0 +1,85 @@
+"""The roofline chart: each setup's two ceilings, and where its server worked. Figures are for one device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.outputs.report.chart import GREY, Chart, Series, colour
+from hbmtop.outputs.report.digest import Digest
+from hbmtop.predictor.setup import setup_from_dict
+from hbmtop.predictor.step import step_model
+
+_MOST_SETUPS = 8
+_MOST_DOTS = 150
+
+
+@dataclass(frozen=True, slots=True)
+class _Roof:
+    label: str
+    devices: int
+    bytes_per_s: float
+    flops_per_s: float
+
+
+def _roof(values: dict[str, Any], tag: str) -> _Roof | None:
+    try:
+        setup = setup_from_dict(values)
+        model = step_model(setup)
+    except HbmtopError:
+        return None
+    if not (0 < model.bandwidth_bytes_s < math.inf and 0 < model.peak_flops < math.inf):
+        return None  # the datasheet lacks a ceiling
+    clock = f", HBM {setup.mem_clock_mhz:.0f} MHz" if setup.mem_clock_mhz else ""
+    label = ": ".join(filter(None, (tag, f"{setup.precision}, TP {setup.tp}{clock}")))
+    return _Roof(label, setup.devices, model.bandwidth_bytes_s / setup.tp, model.peak_flops / setup.tp)
+
+
+def _dots(digests: Sequence[Digest]) -> dict[_Roof, list[tuple[float, float]]]:
+    dots: dict[_Roof, list[tuple[float, float]]] = {}
+    for digest in digests:
+        roofs: dict[int, _Roof | None] = {}
+        for history in digest.histories:
+            for window in history.windows():
+                values = (digest.meta_at(window.elapsed_s).setups or {}).get(history.server.url)
+                if not values or (window.flops_per_byte or 0) <= 0 or (window.flops_per_s or 0) <= 0:
+                    continue
+                if id(values) not in roofs:
+                    roofs[id(values)] = _roof(values, digest.tag)
+                if roof := roofs[id(values)]:
+                    tflops = (window.flops_per_s or 0) / roof.devices / 1e12
+                    dots.setdefault(roof, []).append((window.flops_per_byte or 0, tflops))
+    return dots
+
+
+def roofline_charts(digests: Sequence[Digest]) -> Iterator[Chart]:
+    dots = dict(list(_dots(digests).items())[:_MOST_SETUPS])
+    if not dots:
+        return
+    ceilings = {
+        (roof.bytes_per_s, roof.flops_per_s): colour(number) for number, roof in reversed(list(enumerate(dots)))
+    }
+    intensities = [x for found in dots.values() for x, _ in found]
+    left = min(1.0, min(intensities) / 2)
+    right = 4 * max(*intensities, *(flops / bandwidth for bandwidth, flops in ceilings))
+    series = []
+    for number, (roof, found) in enumerate(dots.items()):
+        x, y = zip(*found[:: len(found) // _MOST_DOTS + 1], strict=True)
+        series.append(Series("cloud", colour(number), x, y, roof.label))
+    for (bandwidth, flops), tint in ceilings.items():
+        corners = (left, flops / bandwidth, right)
+        heights = [min(flops, intensity * bandwidth) / 1e12 for intensity in corners]
+        label = f"roof: {bandwidth / 1e9:,.0f} GB/s, {flops / 1e12:,.4g} TFLOP/s"
+        series.append(Series("dotted", tint if len(ceilings) > 1 else GREY, corners, heights, label))
+    yield Chart(
+        "Roofline",
+        "FLOP for each byte read from HBM",
+        "TFLOP/s a device",
+        series,
+        any(digest.simulated for digest in digests),
+        "log",
+        "log",
+        (left, right),
+        note="Each dot is 10 s of work, computed from the model's shape. Under the slope, bandwidth is the limit.",
+    )

@@ -1,0 +1,51 @@
+"""The settings of a sweep's points: which of them vary, and how they are named."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hbmtop.monitor.point import Point
+
+LOAD = ("batch", "input_len", "output_len")
+# name: (heading, how a value reads, how no value reads)
+SETTINGS = {
+    "model": ("Model", "{}", "unknown model"),
+    "accelerator": ("Accelerator", "{}", "unknown accelerator"),
+    "precision": ("Precision", "{}", "unknown precision"),
+    "kv_dtype": ("KV cache", "KV {}", "default KV"),
+    "tp": ("TP", "TP {}", "unknown TP"),
+    "cpu_offload_gb": ("Offload, GiB", "offload {:g} GiB", "no offload"),
+    "mem_clock": ("Memory clock, MHz", "HBM {} MHz", "unknown HBM clock"),
+    "sm_clock": ("SM clock, MHz", "SM {} MHz", "default SM clock"),
+    "power_limit": ("Power limit, W", "{} W", "default power"),
+    "replica": ("Replica", "replica {}", "replica 1"),
+    "input_len": ("Input length, tokens", "{:,} in", "unknown input"),
+    "output_len": ("Output length, tokens", "{:,} out", "unknown output"),
+    "batch": ("Batch", "batch {:,}", "unknown batch"),
+}
+
+
+class Tagged(NamedTuple):
+    """A point, and the recording that it is from."""
+
+    tag: str
+    point: Point
+
+
+def setting(point: Point, name: str) -> Any:
+    """The value, with the two spellings of a default made one."""
+    value = getattr(point, name)
+    return None if not value or (name, value) in (("replica", 1), ("kv_dtype", "auto")) else value
+
+
+def key(point: Point, names: Iterable[str]) -> tuple[Any, ...]:
+    return tuple(setting(point, name) for name in names)
+
+
+def varying(points: Sequence[Point]) -> list[str]:
+    return [name for name in SETTINGS if len({setting(point, name) for point in points}) > 1]
+
+
+def describe(point: Point, names: Iterable[str]) -> str:
+    """Such as `fp16, TP 4, batch 64`."""
+    values = ((SETTINGS[name], setting(point, name)) for name in names)
+    return ", ".join(absent if value is None else spelling.format(value) for (_, spelling, absent), value in values)

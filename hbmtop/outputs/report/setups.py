@@ -1,0 +1,85 @@
+"""What a recording says of its hardware, versions and flags, as named facts that can be compared."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hbmtop.base.units import DASH, gib, number
+from hbmtop.monitor.frame import Gpu
+from hbmtop.outputs.report.digest import Digest
+from hbmtop.outputs.report.settings import SETTINGS, setting
+
+_MOST_VALUES = 12
+_OF_SERVERS = {"model": "Model", "precision": "Precision", "tp": "TP", "engines": "Engines", "engine_version": "vLLM"}
+_OF_SETUPS = {"kv_dtype": "KV cache", "max_model_len": "Longest context", "max_num_seqs": "Most requests at once"}
+# These say how a run was carried out, or are said better by its points.
+_SAID_ELSEWHERE = {*SETTINGS, "url", "urls", "points"}
+
+
+def _listed(values: Iterable[Any], mark: str = ", ") -> str:
+    """Each value once."""
+    texts = list(dict.fromkeys(_text(value) for value in values if value not in (None, "", [], {}, ())))
+    more = f" and {len(texts) - _MOST_VALUES:,} more" if len(texts) > _MOST_VALUES else ""
+    return mark.join(texts[:_MOST_VALUES]) + more
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_text(item)}" for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return " ".join(map(_text, value))
+    return (
+        "yes" if value is True else "no" if value is False else f"{value:g}" if isinstance(value, float) else str(value)
+    )
+
+
+def _usual(rows: Iterable[Gpu], name: str) -> Any:
+    counts = Counter(value for gpu in rows if (value := getattr(gpu, name)) is not None)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def gpu_rows(digest: Digest) -> dict[int, list[Gpu]]:
+    rows: dict[int, list[Gpu]] = {}
+    for gpu in (gpu for frame in digest.frames for gpu in frame.gpus):
+        rows.setdefault(gpu.index, []).append(gpu)
+    return dict(sorted(rows.items()))
+
+
+def _hardware(digest: Digest) -> Iterator[tuple[str, str]]:
+    gpus = list(gpu_rows(digest).values())
+    kinds = Counter((_usual(rows, "name") or "unknown", _usual(rows, "memory_total_bytes")) for rows in gpus)
+    yield (
+        "GPUs",
+        _listed(f"{n} × {name}{f' ({gib(size, 0)} GiB)' if size else ''}" for (name, size), n in kinds.items()),
+    )
+    for name, title in (("memory_clock_mhz", "Memory clock, MHz"), ("power_limit_w", "Power limit, W")):
+        yield title, _listed(sorted({_usual(rows, name) for rows in gpus} - {None}))
+    system = digest.frames[-1].system
+    yield "CPU cores", _listed([system.cpu_cores])
+    yield "Host memory, GiB", gib(system.ram_total_bytes, 0) if system.ram_total_bytes else ""
+
+
+def facts(digest: Digest) -> dict[str, str]:
+    metas = [meta.row for meta in digest.metas]
+    setups = [setup for meta in metas for setup in (meta.setups or {}).values()]
+    found = {"Host": _listed(meta.host for meta in metas), **dict(_hardware(digest))}
+    found["Driver"] = _listed(meta.driver_version for meta in metas)
+    found["Servers"] = "" if digest.points else number(len(digest.histories))
+    for name, title in _OF_SERVERS.items():
+        found[title] = _listed(getattr(history.server, name) for history in digest.histories)
+    found |= {title: _listed(setup.get(name) for setup in setups) for name, title in _OF_SETUPS.items()}
+    found["Flags"] = _listed((flags for meta in metas for flags in (meta.flags or {}).values()), " | ")
+    for name, (title, _, _) in SETTINGS.items():
+        if values := sorted({setting(point, name) for point in digest.points} - {None}):
+            found[title] = _listed(values)
+    run = {name: value for meta in metas for name, value in (meta.run or {}).items() if name not in _SAID_ELSEWHERE}
+    found |= {f"Run: {name.replace('_', ' ')}": _listed([value]) for name, value in run.items() if value}
+    found["hbmtop"] = _listed(meta.hbmtop_version for meta in metas)
+    found["Data"] = "simulated" if digest.simulated else "measured"
+    return {title: value for title, value in found.items() if value}
+
+
+def side_by_side(digests: Iterable[Digest]) -> dict[str, list[str]]:
+    """Each fact, with its value in each recording."""
+    found = [facts(digest) for digest in digests]
+    return {title: [each.get(title, DASH) for each in found] for known in found for title in known}

@@ -1,0 +1,147 @@
+"""Charts against time: findings, speed, load and the GPUs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Event, Finding
+from hbmtop.monitor.recorded.cells import to_datetime
+from hbmtop.outputs.report.chart import COLOURS, GREY, SEVERITY_COLOURS, Chart, Series, Values, colour, has_values
+from hbmtop.outputs.report.digest import Digest, History, Reading
+
+_STRETCHES = 480  # about one for every two pixels
+_MOST_SERVERS = 16
+_MOST_LANES = 24
+_CLOCK_SLACK_S = 5.0
+_PALE = "#aab3c0"
+_GPU_CHARTS = (
+    ("sm_clock_mhz", "SM clock", "MHz"),
+    ("memory_clock_mhz", "Memory clock", "MHz"),
+    ("power_w", "Power", "W"),
+    ("temperature_c", "Temperature", "°C"),
+)
+
+
+class TimeCharts:
+    def __init__(self, digest: Digest) -> None:
+        self._digest = digest
+        first, last = digest.frames[0], digest.frames[-1]
+        start, end = (to_datetime(frame.time).timestamp() for frame in (first, last))
+        # Elapsed time is the truth. It is shown as the time of day unless the wall clock stepped or recording paused.
+        self._by_clock = abs(end - start - digest.duration_s) < _CLOCK_SLACK_S
+        self._shift = (start if self._by_clock else 0) - first.elapsed_s
+        self._limits = (first.elapsed_s + self._shift, max(last.elapsed_s, first.elapsed_s + 1) + self._shift)
+        self._label = f"UTC, from {first.time[:10]}" if self._by_clock else "time recorded"
+
+    def _chart(self, title: str, y_label: str, series: Sequence[Series], *, wide: bool = False) -> Chart:
+        title, simulated = self._digest.titled(title), self._digest.simulated
+        chart = Chart(title, self._label, y_label, series, simulated, x_limits=self._limits, wide=wide)
+        return replace(chart, x_scale="clock" if self._by_clock else "elapsed")
+
+    def findings(self) -> Iterator[Chart]:
+        lanes: dict[str, int] = {}
+        bars: dict[str, list[list[float]]] = {severity: [] for severity in reversed(SEVERITY_COLOURS)}
+        episodes = self._digest.episodes
+        for severity in SEVERITY_COLOURS:
+            for episode in (each for each in episodes if each.finding.severity == severity):
+                lane = lanes.setdefault(subject(episode.finding), len(lanes))
+                if lane < _MOST_LANES:
+                    bars[severity].append([episode.start.elapsed_s + self._shift, lane, episode.end_s + self._shift])
+        series = [
+            Series("bars", SEVERITY_COLOURS[severity], starts, places, severity, ends)
+            for severity, found in bars.items()
+            if found
+            for starts, places, ends in [zip(*found, strict=True)]
+        ]
+        if series:
+            note = f"The {_MOST_LANES} most severe of {len(lanes)} kinds." if len(lanes) > _MOST_LANES else ""
+            yield replace(self._chart("Findings", "", series, wide=True), y_names=list(lanes)[:_MOST_LANES], note=note)
+
+    def _stretches(self, histories: Sequence[History]) -> list[list[Reading]]:
+        """Readings in groups of equal time. An empty group stands where a server was absent, and between servers."""
+        width_s = max(self._digest.duration_s, 1.0) / _STRETCHES
+        groups: list[list[Reading]] = []
+        for history in histories:
+            before = None
+            for reading in history.readings:
+                if before is None or reading.elapsed_s > before.elapsed_s + 1.5 * before.span_s:
+                    groups += [[], []]
+                elif reading.elapsed_s // width_s != before.elapsed_s // width_s:
+                    groups.append([])
+                groups[-1].append(reading)
+                before = reading
+        return groups
+
+    def _times(self, groups: list[list[Reading]]) -> Values:
+        return [None if at is None else at + self._shift for at in _column(groups, "elapsed_s")]
+
+    def speed(self) -> Iterator[Chart]:
+        histories = self._digest.histories
+        # A sweep's servers follow one another, each on a new port.
+        in_turn = self._digest.points and all(point.replica is None for point in self._digest.points)
+        named = [("the run", histories)] if in_turn and len(histories) > 1 else [(one.name, [one]) for one in histories]
+        for place, (name, members) in enumerate(named[:_MOST_SERVERS]):
+            charts = list(self._of_server(name, self._stretches(members)))
+            if charts and place == 0 and len(named) > _MOST_SERVERS:
+                charts[0] = replace(charts[0], note=f"The first {_MOST_SERVERS} of {len(named)} servers are plotted.")
+            yield from charts
+
+    def _of_server(self, name: str, groups: list[list[Reading]]) -> Iterator[Chart]:
+        x, blue = self._times(groups), COLOURS[0]
+        low, high = (_column(groups, f"expected_{end}_tokens_per_s") for end in ("low", "high"))
+        least, most = (_column(groups, "tokens_per_s", pick) for pick in (min, max))
+        thinned = max(map(len, groups), default=0) > 2
+        speed = [
+            Series("line", blue, x, _column(groups, "tokens_per_s"), "measured"),
+            *([Series("band", blue, x, least, "its lowest to highest", most)] if thinned else []),
+            Series("dashed", COLOURS[2], x, _column(groups, "expected_tokens_per_s"), "expected"),
+            Series("band", COLOURS[2], x, low, "expected range", high),
+            Series("dotted", GREY, x, _column(groups, "roof_tokens_per_s"), "roof"),
+        ]
+        requests = [
+            Series("line", colour(n), x, _column(groups, key), key) for n, key in enumerate(("running", "waiting"))
+        ]
+        pool = [Series("line", blue, x, _column(groups, "kv_used_pct", max))]
+        for title, unit, series in (
+            ("Speed", "output tokens/s", speed),
+            ("Requests", "requests", requests),
+            ("KV pool in use", "%", pool),
+        ):
+            if shown := [each for each in series if has_values([each])]:
+                yield self._chart(f"{title}, {name}", unit, shown, wide=series is speed)
+
+    def gpus(self) -> Iterator[Chart]:
+        frames = self._digest.frames
+        x = [frame.elapsed_s + self._shift for frame in frames]
+        rows = [{gpu.index: gpu for gpu in frame.gpus} for frame in frames]
+        indices = sorted({index for row in rows for index in row})
+        named = {episode.finding.gpu for episode in self._digest.episodes if episode.finding.severity != "info"}
+        for name, title, unit in _GPU_CHARTS:
+            series = [
+                Series("thin", colour(n), x, [getattr(row.get(n), name, None) for row in rows], f"GPU{n}")
+                for n in indices
+            ]
+            if suspects := [place for place, index in enumerate(indices) if index in named]:
+                series = _singled_out(series, suspects)
+            values = {value for each in series for value in each.y} - {None}
+            if len(frames) > 1 and len(values) > (name == "memory_clock_mhz"):  # a steady one is in the hardware table
+                yield self._chart(title, unit, series)
+
+
+def _singled_out(series: list[Series], places: list[int]) -> list[Series]:
+    """The GPUs that a warning names in colour, over the others in grey."""
+    others = [replace(each, colour=_PALE, label="") for place, each in enumerate(series) if place not in places]
+    named = [replace(series[place], style="line", colour=colour(1 + n)) for n, place in enumerate(places)]
+    return [*named, *others, *[Series("thin", _PALE, (), (), "other GPUs")] * bool(others)]
+
+
+def subject(finding: Finding | Event) -> str:
+    where = f"GPU{finding.gpu}" if finding.gpu is not None else short_name(finding.url) if finding.url else ""
+    return f"{finding.code} {where}".strip()
+
+
+def _column(groups: list[list[Reading]], name: str, pick: Callable[[list[float]], float] = fmean) -> Values:
+    place = Reading._fields.index(name)
+    kept = ([value for reading in group if isinstance(value := reading[place], int | float)] for group in groups)
+    return [pick(values) if values else None for values in kept]
