@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 from hbmtop.monitor.frame import Event, Finding, Frame, Gpu, Meta, Server, System
@@ -71,3 +72,28 @@ def rows_of(path):
 def save_rows(path, rows, **dialect):
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, **dialect).writerows(rows)
+
+
+def point(rate, **changes):
+    """A point that ran just as expected."""
+    values = {
+        "precision": "fp16",
+        "tp": 4,
+        "batch": 64,
+        "input_len": 512,
+        "output_len": 512,
+        "mem_clock": 2619,
+        "cycles": 5,
+        "tokens_per_s": float(rate),
+        "tokens_per_s_spread": rate / 500,
+        "expected_tokens_per_s": float(rate),
+        "expected_low_tokens_per_s": 0.85 * rate,
+        "expected_high_tokens_per_s": 1.15 * rate,
+        "roof_tokens_per_s": 2.0 * rate,
+    }
+    return Point(0, **values | changes)
+
+
+def sweep(points, **changes):
+    """One tick for each point."""
+    return [frame(n, gpus=(), points=(replace(each, point=n + 1),), **changes) for n, each in enumerate(points)]

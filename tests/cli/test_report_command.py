@@ -1,0 +1,153 @@
+import csv
+import gzip
+import sys
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from hbmtop.cli.main import run
+from hbmtop.monitor.frame import Event, Finding, Gpu, Server
+from hbmtop.monitor.recorder import write_recording
+from hbmtop.outputs.report.chart import Chart, Series
+from hbmtop.outputs.report.plots import svg
+from tests.recordings import META, URL, frame, point, sweep
+
+HOSTILE = "_<script>alert(1)</script>\"'&$x^{$\x1b\n日本\udc80"
+SHOWN = "_<script>alert(1)</script>\"'&$x^{$\\x1b\\n日本\\udc80"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.links, self.texts, self.plots, self._in_plot = set(), [], [], [], False
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+        if tag == "svg":
+            self.plots.append([])
+            self._in_plot = True
+
+    def handle_endtag(self, tag):
+        self._in_plot &= tag != "svg"
+
+    def handle_data(self, data):
+        (self.plots[-1] if self._in_plot else self.texts).append(data.strip())
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def quiet(tmp_path):
+    """A recording with nothing to plot."""
+    write_recording(tmp_path / "r.csv", [frame(0, gpus=(), servers=())])
+    return tmp_path / "r.csv"
+
+
+def test_a_sweep_gives_one_page_that_loads_nothing_and_marks_every_plot(tmp_path, capsys):
+    points = [point(rate, batch=batch, joules_per_token=0.5) for batch, rate in ((16, 500), (64, 2000))]
+    write_recording(tmp_path / "r.csv", sweep(points))
+    assert run(["report", "r.csv", "--summary-csv", "s.csv"]) == 0
+    page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
+    assert len(page.plots) == 3
+    assert all("SIMULATED" in plot for plot in page.plots)
+    assert all(link.startswith("#") for link in page.links)
+    assert page.texts.index("As fast as it should be: 100% of expected at the median") < page.texts.index("Setup")
+    assert {"570.86.15", "--max-num-seqs 256"} <= set(page.texts)
+    with (tmp_path / "s.csv").open() as file:
+        assert [row["tokens_per_s"] for row in csv.DictReader(file)] == ["500.0", "2000.0"]
+    assert "OK       As fast as it should be" in capsys.readouterr().err
+
+
+def test_a_real_recording_is_not_marked_as_simulated(tmp_path):
+    write_recording(tmp_path / "r.csv", [frame(0, meta=replace(META, simulated=False))])
+    assert run(["report", "r.csv"]) == 0
+    text = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert len(Page(text).plots) == 1
+    assert "SIMULATED" not in text
+    assert "Simulated" not in text
+
+
+def test_names_and_messages_stay_text(tmp_path, capsys):
+    hostile = frame(
+        0,
+        meta=replace(META, host=HOSTILE, flags={URL: HOSTILE}, setups={URL: {"model": HOSTILE}}, run={HOSTILE: [{}]}),
+        gpus=(Gpu(0, HOSTILE, HOSTILE),),
+        servers=(Server(URL, HOSTILE, tokens_per_s=1.0, flops_per_s=1.0, flops_per_byte=1.0),),
+        findings=(Finding(HOSTILE, "warning", message=HOSTILE),),
+        events=(Event("run", message=HOSTILE),),
+        points=(point(5, model=HOSTILE, reason=HOSTILE),),
+    )
+    write_recording(tmp_path / "<b>.csv", [hostile])
+    assert run(["report", "<b>.csv", "-o", "r.html"]) == 0
+    page = Page((tmp_path / "r.html").read_text(encoding="utf-8"))
+    assert "script" not in page.tags
+    assert page.texts.count(SHOWN) >= 6
+    assert "<b>.csv" in page.texts
+    assert "\x1b" not in capsys.readouterr().err
+
+
+def test_a_label_in_a_plot_is_neither_markup_nor_a_formula():
+    label = "_<i>$x^{$ 日本"
+    (plot,) = Page(svg(Chart("", "", "", [Series("line", "#000", [1, 2], [1, 2], label)], False))).plots
+    assert label in plot
+
+
+@pytest.mark.parametrize("y", [[0, 0], [None, 5], [-1, 1e29]])
+@pytest.mark.parametrize("scales", [("steps", "log"), ("linear", "from zero")])
+def test_odd_values_still_give_a_plot(y, scales):
+    (plot,) = Page(svg(Chart("", "x", "y", [Series("marked", "#000", [0, 0], y, "odd")], False, *scales))).plots
+    assert "odd" in plot
+
+
+def test_two_recordings_give_a_page_named_for_both(quiet):
+    quiet.with_name("new.csv.gz").write_bytes(gzip.compress(quiet.read_bytes().replace(b"570.86.15", b"580.65.06")))
+    assert run(["report", "r.csv", "new.csv.gz"]) == 0
+    assert "Changed: Driver from 570.86.15 to 580.65.06." in quiet.with_name("r-vs-new.html").read_text(
+        encoding="utf-8"
+    )
+
+
+def test_what_the_reader_left_out_is_on_the_page_and_the_terminal(quiet, capsys):
+    quiet.write_bytes(quiet.read_bytes() + b"2026-01-31T03:00:01.250Z,gp")
+    assert run(["report", "r.csv"]) == 0
+    assert "line 4: the last tick is cut short" in quiet.with_suffix(".html").read_text(encoding="utf-8")
+    assert "line 4: the last tick is cut short" in capsys.readouterr().err
+
+
+def test_a_page_is_replaced_only_with_overwrite(quiet, capsys):
+    page = quiet.with_suffix(".html")
+    page.write_text("mine")
+    assert run(["report", "r.csv", "--summary-csv", "s.csv"]) == 1
+    assert (page.read_text(), quiet.with_name("s.csv").exists()) == ("mine", False)
+    assert run(["report", "r.csv", "--summary-csv", "s.csv", "--overwrite"]) == 0
+    assert "only its header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["r.csv", "--summary-csv", "./r.csv", "--overwrite"], 2, "named twice"),
+        (["r.csv", "-o", "x", "--summary-csv", "x"], 2, "named twice"),
+        (["r.csv", "-o", "-"], 2, "not to `-`"),
+        (["r.csv", "-o", "absent/r.html"], 1, "Cannot write"),
+        (["r.csv", "absent.csv"], 1, "Cannot read absent.csv"),
+        (["."], 1, "Is a directory"),
+    ],
+)
+def test_a_mistake_gives_a_message_and_changes_nothing(quiet, capsys, arguments, status, message):
+    before = quiet.read_bytes()
+    assert run(["report", *arguments]) == status
+    assert message in capsys.readouterr().err
+    assert [(path, path.read_bytes()) for path in quiet.parent.iterdir()] == [(quiet, before)]
+
+
+def test_without_the_extra_the_message_says_what_to_install(quiet, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert run(["report", "r.csv"]) == 1
+    assert "needs matplotlib" in capsys.readouterr().err

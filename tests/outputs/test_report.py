@@ -1,0 +1,250 @@
+"""What a report says. tests/cli/test_report_command.py covers the page and the command."""
+
+import csv
+import io
+import random
+from dataclasses import replace
+
+import pytest
+
+from hbmtop.monitor.frame import Finding, Server
+from hbmtop.monitor.point import Point
+from hbmtop.monitor.recorder import write_recording
+from hbmtop.monitor.recording import Recording
+from hbmtop.outputs.report.compare import Sample, change, compare
+from hbmtop.outputs.report.content import build_report
+from hbmtop.outputs.report.digest import digest
+from hbmtop.outputs.report.summary import summary_csv
+from tests.recordings import META, URL, frame, point, sweep, time_at
+from tests.support import mock_frames
+
+
+@pytest.fixture
+def digests(tmp_path):
+    def read(*recordings):
+        found = []
+        for frames, tag in zip(recordings, "AB" if len(recordings) > 1 else [""], strict=True):
+            write_recording(tmp_path / "r.csv", frames, overwrite=True)
+            with Recording(tmp_path / "r.csv") as recording:
+                found.append(digest(recording, f"r{tag}.csv", tag))
+        return found
+
+    return read
+
+
+@pytest.fixture
+def report(digests):
+    return lambda *recordings: build_report(digests(*recordings))
+
+
+def charts(report, title):
+    return [chart for section in report.sections for chart in section.charts if title in chart.title]
+
+
+def rows(report, title):
+    return [
+        row.cells
+        for section in report.sections
+        for table in section.tables
+        if title in table.title
+        for row in table.rows
+    ]
+
+
+def watched(servers, **changes):
+    return [frame(tick, gpus=(), servers=(server,), **changes) for tick, server in enumerate(servers)]
+
+
+def serving(rate, status="ok", **values):
+    return Server(
+        URL, "llama", status=status, tokens_per_s=rate, expected_tokens_per_s=2000.0, speed=rate / 2000, **values
+    )
+
+
+def test_a_slow_spell_is_the_verdict_although_the_server_recovered(report):
+    verdict = report(watched([serving(2000)] * 50 + [serving(1000, "slow")] * 30 + [serving(2000)] * 20)).verdicts[0]
+    assert (verdict.label, verdict.severity) == ("SLOW", "warning")
+    assert verdict.headline == "llama :8000: slow for 30 s of 100 s, at 1,000 tokens/s, expected 2,000 (50%)"
+    assert verdict.details == ("First at 2026-01-31 03:00:50. Its status at the end was ok.",)
+
+
+@pytest.mark.parametrize(
+    ("servers", "label", "figures"),
+    [
+        ([serving(1900), serving(0, "idle"), serving(2020)], "OK", "1,960 tokens/s, expected 2,000 (98%)"),
+        ([Server(URL, tokens_per_s=5.0)], "UNKNOWN", "5.0 tokens/s, with no expected value"),
+        ([Server(URL, status="idle", tokens_per_s=0.0)], "IDLE", "no output"),
+        ([serving(2000), Server(URL, status="down")], "DOWN", "down for 1 s of 2 s"),
+    ],
+)
+def test_a_server_is_called_ok_only_where_it_was_judged(report, servers, label, figures):
+    (verdict,) = report(watched(servers)).verdicts
+    assert verdict.label == label
+    assert verdict.headline.endswith(figures)
+
+
+def test_gpus_alone_are_not_judged_for_speed(report):
+    assert [verdict.label for verdict in report([frame(0, servers=())]).verdicts] == ["NO SERVER"]
+
+
+def test_two_seconds_of_trouble_survive_the_thinning_of_a_long_recording(report, monkeypatch):
+    monkeypatch.setattr("hbmtop.outputs.report.digest._ROWS_A_SERVER", 100)
+    found = report(watched([serving(2000)] * 503 + [serving(0, "stalled")] * 2 + [serving(2000)] * 495))
+    assert "stalled for 2 s of 17 min" in found.verdicts[0].headline
+    assert 0 in charts(found, "Speed, llama")[0].series[0].y
+
+
+def test_a_finding_is_one_row_for_each_spell_at_its_worst(report):
+    def findings(tick):
+        severity = "critical" if 20 <= tick < 24 else "warning"
+        return (Finding("thermal", severity, 1, url=URL, message=f"at {tick}."),) * (5 <= tick < 30 or tick >= 38)
+
+    found = report([frame(tick, findings=findings(tick)) for tick in range(40)])
+    assert [cells[:5] for cells in rows(found, "Findings")] == [
+        ["2026-01-31 03:00:05", "25 s", "critical", "thermal GPU1", "at 21."],
+        ["2026-01-31 03:00:38", "2 s", "warning", "thermal GPU1", "at 38."],
+    ]
+    assert found.verdicts[0].label == "CRIT"
+    assert found.verdicts[0].details == ("at 21. (27 s in 2 spells, from 2026-01-31 03:00:05)",)
+
+
+def test_the_time_axis_leaves_the_wall_clock_where_that_stepped(report):
+    frames = [frame(tick) for tick in range(4)]
+    assert charts(report(frames), "Speed")[0].x_scale == "clock"
+    frames[3] = frame(3, time=time_at(-3600))
+    (chart,) = charts(report(frames), "Speed")
+    assert (chart.x_scale, chart.x_limits) == ("elapsed", (0, 3))
+
+
+def test_the_mocks_hot_gpu_comes_first_and_its_work_lies_under_the_roofline(report):
+    found = report(mock_frames("hot-gpu", 45))
+    assert [verdict.label for verdict in found.verdicts] == ["SLOW", "OK"]
+    assert "GPU5" in found.verdicts[0].details[0]
+    work, roof = charts(found, "Roofline")[0].series
+    slope = roof.y[0] / roof.x[0]
+    assert slope == pytest.approx(3.35, rel=0.01)  # an H100's TB/s
+    assert all(0.1 * slope * x < y < slope * x for x, y in zip(work.x, work.y, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "label", "words"),
+    [
+        ({}, "OK", "2 points: 2 in range"),
+        ({"tokens_per_s": 1600.0}, "OK", "batch 64 gave 1,600 tokens/s, expected 2,000 (80%): below the range"),
+        ({"tokens_per_s": 800.0}, "SLOW", "Slow at 1 of 2 points"),
+        ({"tokens_per_s": 9000.0}, "WARN", "1 point beat the roof"),
+        ({"status": "invalid", "tokens_per_s": 9000.0}, "PARTIAL", "Fastest: batch 16"),
+        ({"status": "does_not_fit", "tokens_per_s": None}, "OK", "1 in range, 1 did not fit"),
+    ],
+)
+def test_a_sweep_is_judged_by_its_valid_points(report, changes, label, words):
+    (verdict,) = report(sweep([point(500, batch=16), replace(point(2000, batch=64), **changes)])).verdicts
+    assert verdict.label == label
+    assert words in " ".join((verdict.headline, *verdict.details))
+
+
+def test_a_sweep_with_no_valid_point_gives_the_reason(report):
+    (verdict,) = report(sweep([Point(0, "failed", "vLLM ran out of memory")])).verdicts
+    assert (verdict.label, verdict.details[-1]) == ("NO RESULT", "vLLM ran out of memory")
+
+
+def test_a_grid_is_plotted_against_batch_and_length_with_a_line_for_each_layout(report):
+    grid = [
+        point(batch * tp + out, precision=precision, tp=tp, batch=batch, output_len=out)
+        for precision in ("fp16", "int4")
+        for tp in (2, 4)
+        for batch in (64, 16, 256)
+        for out in (128, 512)
+    ]
+    found = report(sweep(grid))
+    by_batch = charts(found, "against batch")
+    assert [chart.title for chart in by_batch] == [f"Speed against batch: 512 in, {out} out" for out in (128, 512)]
+    lines = {each.label: (each.x, each.y) for each in by_batch[0].series if each.style == "marked"}
+    assert list(lines) == ["fp16, TP 2", "fp16, TP 4", "int4, TP 2", "int4, TP 4"]
+    assert lines["int4, TP 4"] == ([16, 64, 256], [192, 384, 1152])
+    assert len(charts(found, "against output length")) == 3
+
+
+def test_two_memory_clocks_are_joined_in_one_plot_and_one_choice(report):
+    fast = [point(rate, batch=batch, joules_per_token=1.0) for batch, rate in ((16, 500), (256, 5000))]
+    slow = [point(rate, batch=batch, joules_per_token=0.8, mem_clock=1593) for batch, rate in ((16, 400), (256, 4850))]
+    found = report(sweep(fast), sweep(slow))
+    (chart,) = charts(found, "against batch")
+    assert [each.label for each in chart.series if each.style == "marked"] == ["A: HBM 2619 MHz", "B: HBM 1593 MHz"]
+    assert found.verdicts[0].headline.startswith("B is slower than A: -20.0% to -3.0% at equal load")
+    assert found.verdicts[0].details[0] == "Changed: Memory clock, MHz from 2619 to 1593."
+    assert [(cells[1], cells[-1]) for cells in rows(found, "Least energy within 5%")] == [
+        ("HBM 2619 MHz", "0.0%"),
+        ("HBM 1593 MHz", "20.0%"),
+    ]
+
+
+def test_simulated_and_measured_points_never_meet_in_one_choice(report):
+    real = sweep([point(500, joules_per_token=1.0)], meta=replace(META, simulated=False))
+    found = report(real, sweep([point(500, joules_per_token=0.5, mem_clock=1593)]))
+    assert rows(found, "Least energy") == []
+    assert "One recording is simulated" in found.verdicts[0].details[1]
+    assert [chart.simulated for chart in charts(found, "Speed, ")] == [False, True]
+    assert charts(found, "Energy")[0].simulated
+
+
+@pytest.mark.parametrize(
+    ("after", "label"),
+    [
+        (point(1015), "SAME"),
+        (point(1100), "FASTER"),
+        (point(900), "SLOWER"),
+        (point(900, tokens_per_s_spread=150.0), "SAME"),
+        (point(900, tokens_per_s_spread=None, cycles=1), "UNKNOWN"),
+        (point(900, batch=8), "UNKNOWN"),
+        (point(900, status="invalid"), "UNKNOWN"),
+    ],
+)
+def test_a_change_counts_only_at_equal_load_and_beyond_the_noise(report, after, label):
+    assert report(sweep([point(1000)]), sweep([after])).verdicts[0].label == label
+
+
+def test_a_swept_setting_is_compared_like_with_like(digests):
+    before = sweep([point(1000, precision="fp16"), point(1500, precision="int4")])
+    found = compare(*digests(before, sweep([point(1500, precision="int4")])))
+    assert [(each.load, each.share) for each in found.at_equal_load] == [("int4, 512 in, 512 out, batch 64", 0)]
+    assert found.unmatched == 1
+
+
+def test_noise_alone_is_called_a_change_at_most_one_time_in_twenty():
+    chance = random.Random(0)
+
+    def sample():
+        values = [chance.gauss(100, 10) for _ in range(4)]
+        mean = sum(values) / 4
+        return Sample(mean, sum((value - mean) ** 2 for value in values) / 3, 4)
+
+    readings = [change("", "", [(sample(), sample())]).reading for _ in range(1000)]
+    assert 0 < 1000 - readings.count("within noise") <= 50
+
+
+def loaded(batch, seconds, factor=1.0):
+    per_request = factor * (60 - batch / 8)
+    return [replace(serving(batch * per_request, decode_batch=batch, context_tokens=700.0), speed=factor)] * seconds
+
+
+def test_more_traffic_is_not_taken_for_a_change_of_speed(report):
+    before, after = loaded(8, 120) + loaded(128, 40), loaded(8, 40) + loaded(128, 120)
+    assert report(watched(before), watched(after)).verdicts[0].label == "SAME"
+    verdict = report(watched(before), watched(loaded(8, 40, 0.9) + loaded(128, 120, 0.9))).verdicts[0]
+    assert verdict.headline.startswith("B is slower than A: -10.0% at equal load")
+
+
+def test_with_no_load_in_common_speed_is_compared_against_expected(report):
+    verdict = report(watched(loaded(8, 60)), watched(loaded(128, 60, 0.5))).verdicts[0]
+    assert "-50.0% against the expected speed" in verdict.headline
+
+
+def test_the_summary_has_a_row_for_each_point_and_no_rate_where_none_ran(digests):
+    frames = sweep([Point(0, "failed", batch=16), Point(0, "does_not_fit", "=too large", batch=999)])
+    frames.append(frame(2, points=(replace(point(500, batch=16), point=1),)))  # tried again by --resume
+    found = list(csv.DictReader(io.StringIO(summary_csv(digests(frames)))))
+    assert [[row[name] for name in ("batch", "status", "reason", "tokens_per_s", "simulated")] for row in found] == [
+        ["16", "ok", "", "500.0", "true"],
+        ["999", "does_not_fit", "'=too large", "", "true"],
+    ]
