@@ -10,6 +10,8 @@ from hbmtop.base.files import parse_json
 
 _SMALLEST_VOCABULARY = 8_000  # assumed for an unknown model
 _MOST_IDS = 32_000
+_FRESH_TOKENS = 16
+_TEXT_OFFSETS = 50_000  # the rest of a prompt is cut from one random text
 _RUNNING_COUNT = re.compile(rb'"completion_tokens": ?(\d{1,12})')
 _A_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
 
@@ -26,6 +28,7 @@ class Requests:
         # Special tokens lie at the ends of a vocabulary, and an image placeholder in a prompt is an error.
         self._ids = [b"%d" % one for one in range(size // 100, max(1, min(size * 9 // 10, size // 100 + _MOST_IDS)))]
         self._input_len, self._random = input_len, random.Random()
+        self._text = self._random.choices(self._ids, k=input_len + _TEXT_OFFSETS)
         settings = {
             "model": model_name,
             "max_tokens": output_len,
@@ -37,13 +40,16 @@ class Requests:
         self._opening = json.dumps(settings).encode()[:-1] + b', "prompt": ['
 
     def body(self) -> bytes:
-        return self._opening + b",".join(self._random.choices(self._ids, k=self._input_len)) + b"]}"
+        """A block is cached under all that precedes it, so a fresh opening makes the whole prompt new."""
+        fresh = self._random.choices(self._ids, k=min(self._input_len, _FRESH_TOKENS))
+        start = self._random.randrange(_TEXT_OFFSETS)
+        return self._opening + b",".join(fresh + self._text[start : start + self._input_len - len(fresh)]) + b"]}"
 
 
 class Reply:
     """Counts a stream's tokens from the usage in its chunks, since a chunk may hold several.
 
-    The bytes are searched, not parsed: that takes a tenth of the time of `json.loads` on each chunk. Generated text
+    The bytes are searched, not parsed, so that chunks which arrive together cost no more than one. Generated text
     cannot pass for a key, because its quotes are escaped.
     """
 

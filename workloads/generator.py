@@ -15,7 +15,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.base.text import redact
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.workloads.completions import Reply, RequestFailed, Requests, error_text
-from hbmtop.workloads.tally import SHORTEST_LAP_S, Tally
+from hbmtop.workloads.tally import SHORTEST_LAP_S, Strain, Tally
 
 _PAUSE_AFTER_FAILURE_S = 0.5
 _HEARTBEAT_S = 0.05
@@ -37,14 +37,6 @@ class Destination:
         if authorization := self.endpoint.basic_auth or (self.api_key and f"Bearer {self.api_key}"):
             headers["Authorization"] = authorization
         return headers
-
-
-@dataclass(frozen=True, slots=True)
-class Strain:
-    """How hard the generator's own thread worked."""
-
-    cpu_share: float = 0.0
-    lag_s: float = 0.0  # how long, on average, something that was ready waited for the thread
 
 
 def allow_connections(count: int) -> None:
@@ -142,8 +134,7 @@ async def _client(session: aiohttp.ClientSession, destination: Destination, requ
 
 
 async def _request(session: aiohttp.ClientSession, destination: Destination, body: bytes, tally: Tally) -> None:
-    url, reply, first_s = f"{destination.endpoint.url}/v1/completions", Reply(), None
-    sent_s = last_s = time.monotonic()
+    url, sent_s = f"{destination.endpoint.url}/v1/completions", time.monotonic()
     tally.sent += 1
     async with session.post(url, data=body, headers=destination.headers, allow_redirects=False) as response:
         if response.status != 200:
@@ -151,7 +142,13 @@ async def _request(session: aiohttp.ClientSession, destination: Destination, bod
             with suppress(aiohttp.ClientError):
                 text = error_text(await response.content.read(_ERROR_BYTES))
             raise RequestFailed(f"HTTP {response.status} {text}".strip())
-        while data := await response.content.readany():
+        await _read_stream(response.content, sent_s, tally)
+
+
+async def _read_stream(stream: aiohttp.StreamReader, sent_s: float, tally: Tally) -> None:
+    reply, first_s, last_s = Reply(), None, sent_s
+    try:
+        while data := await stream.readany():
             if added := reply.feed(data):
                 last_s = tally.last_token_s = time.monotonic()
                 tally.tokens += added
@@ -160,6 +157,10 @@ async def _request(session: aiohttp.ClientSession, destination: Destination, bod
                     tally.first_token(first_s)
                 if reply.tokens > tally.output_len:
                     raise RequestFailed(f"the server sent more than the {tally.output_len:,} tokens asked for")
+    except asyncio.CancelledError:
+        if first_s is not None:
+            tally.hang_up(sent_s, first_s, last_s, reply.tokens)
+        raise
     if first_s is None or not reply.done:
         raise RequestFailed("the reply held no stream of tokens" if first_s is None else "the stream was cut")
     tally.finish(sent_s, first_s, last_s, reply.tokens)

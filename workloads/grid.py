@@ -112,6 +112,7 @@ def parse_grid(texts: Mapping[str, str | None]) -> dict[str, tuple[Any, ...]]:
             f"The sweep has {points:,} points, over the limit of {limits.SWEEP_POINTS:,}.",
             "Shorten the lists, or split it into several runs.",
         )
+    check_prompts(max(grid["batch"]), max(grid["input_len"]))
     return grid
 
 
@@ -130,3 +131,12 @@ def cases(grid: Grid) -> list[Case]:
 
 def varying(grid: Grid) -> tuple[str, ...]:
     return tuple(axis for axis in AXES if len(grid[axis]) > 1)
+
+
+def check_prompts(batch: int, input_len: int) -> None:
+    if batch * input_len > limits.PROMPT_TOKENS_IN_FLIGHT:
+        raise UsageError(
+            f"A batch of {batch:,} prompts of {input_len:,} tokens is over the limit of "
+            f"{limits.PROMPT_TOKENS_IN_FLIGHT:,} prompt tokens in flight.",
+            "Lower --batch or --input-len.",
+        )

@@ -21,11 +21,19 @@ class Mark(NamedTuple):
     requests: int
 
 
-class Finished(NamedTuple):
+class Timing(NamedTuple):
     at_s: float
     ttft_s: float
-    tpot_s: float | None  # None for a single token
+    tpot_s: float | None  # None where all tokens came at once
     total_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Strain:
+    """How hard the generator's own thread worked."""
+
+    cpu_share: float = 0.0
+    lag_s: float = 0.0  # how long, on average, something that was ready waited for the thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +57,11 @@ class Window:
         return statistics.stdev(self.lap_rates) if len(self.lap_rates) > 1 else None
 
 
+def _timed(sent_s: float, first_s: float, last_s: float, tokens: int) -> Timing:
+    tpot_s = (last_s - first_s) / (tokens - 1) if tokens > 1 and last_s > first_s else None
+    return Timing(last_s, first_s - sent_s, tpot_s, last_s - sent_s)
+
+
 def _rate(start: Mark, end: Mark) -> float:
     return (end.tokens - start.tokens) / (end.at_s - start.at_s)
 
@@ -66,7 +79,8 @@ class Tally:
         self.last_token_s = started_s
         self.first_error: str | None = None
         self.marks: list[Mark] = []
-        self.finished: deque[Finished] = deque(maxlen=_REQUESTS_KEPT)
+        self.finished: deque[Timing] = deque(maxlen=_REQUESTS_KEPT)
+        self.unfinished: list[Timing] = []  # in flight when the load ended
         self._shortest_lap_s = shortest_lap_s
         self._first_tokens = 0
         self._all_decoding: Mark | None = None
@@ -80,11 +94,13 @@ class Tally:
         self.requests += 1
         self.failed_in_a_row = 0
         self.short += tokens < self.output_len
-        tpot_s = (last_s - first_s) / (tokens - 1) if tokens > 1 else None
-        self.finished.append(Finished(last_s, first_s - sent_s, tpot_s, last_s - sent_s))
+        self.finished.append(_timed(sent_s, first_s, last_s, tokens))
         lap_began_s = self.marks[-1].at_s if self.marks else self.started_s
         if self.requests % self.batch == 0 and self.last_token_s - lap_began_s >= self._shortest_lap_s:
             self.marks.append(Mark(self.last_token_s, self.tokens, self.requests))
+
+    def hang_up(self, sent_s: float, first_s: float, last_s: float, tokens: int) -> None:
+        self.unfinished.append(_timed(sent_s, first_s, last_s, tokens))
 
     def fail(self, error: str) -> None:
         self.failed += 1

@@ -1,0 +1,225 @@
+"""What a run ends with: its points, the largest batch that the pool held, and the setting of least energy."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hbmtop.base.text import inert
+from hbmtop.base.units import DASH, count, duration, number, rate
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.fields import as_dict
+from hbmtop.monitor.point import Point
+from hbmtop.outputs.grid import grid
+from hbmtop.workloads.grid import AXES, CLOCK_AXES, describe, flag
+from hbmtop.workloads.results import Capacity, EnergyChoice, capacities, least_energy
+
+_WIDTH = 100
+_HEADLINE = ("tokens_per_s", "expected_tokens_per_s", "roof_tokens_per_s", "ttft_ms", "tpot_ms", "joules_per_token")
+_HEADINGS = {
+    "precision": "precision",
+    "kv_dtype": "KV",
+    "tp": "TP",
+    "cpu_offload_gb": "offload",
+    "mem_clock": "mem MHz",
+    "sm_clock": "SM MHz",
+    "power_limit": "limit W",
+    "input_len": "in",
+    "output_len": "out",
+    "batch": "batch",
+}
+
+
+def _figures(value: float | None) -> str:
+    """Three significant digits, for figures that range over several decades."""
+    return DASH if value is None else number(value) if value >= 99.95 else f"{value:#.3g}"
+
+
+def _share(point: Point) -> str:
+    measured, expected = point.tokens_per_s, point.expected_tokens_per_s
+    return f"{measured / expected:.0%}" if measured and expected and point.cycles else DASH
+
+
+_MEASURED: dict[str, Callable[[Point], str]] = {
+    "tokens/s": lambda point: rate(point.tokens_per_s),
+    "+-": lambda point: rate(point.tokens_per_s_spread),
+    "expected": lambda point: rate(point.expected_tokens_per_s),
+    "ratio": _share,
+    "roof": lambda point: rate(point.roof_tokens_per_s),
+    "TTFT ms": lambda point: rate(point.ttft_ms),
+    "ms/token": lambda point: rate(point.tpot_ms),
+    "KV %": lambda point: number(point.kv_peak_pct),
+    "J/token": lambda point: _figures(point.joules_per_token),
+}
+
+
+def _varying(points: Sequence[Point]) -> tuple[str, ...]:
+    """A point that never ran has no memory clock, which does not make the clock vary."""
+    ran = [point for point in points if point.mem_clock]
+    return tuple(
+        axis for axis in AXES if len({getattr(one, axis) for one in (ran if axis == "mem_clock" else points)}) > 1
+    )
+
+
+def _cell(value: object) -> str:
+    return "auto" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _table(points: Sequence[Point], columns: dict[str, Callable[[Point], str]]) -> list[str]:
+    axes, replicas = _varying(points), any(point.replica for point in points)
+    rows = [["point", *["server"] * replicas, *(_HEADINGS[axis] for axis in axes), *columns, ""]]
+    for point in points:
+        settings = [
+            DASH if axis == "mem_clock" and not point.mem_clock else _cell(getattr(point, axis)) for axis in axes
+        ]
+        status = "" if point.status == "ok" else point.status.replace("_", " ")
+        server = [short_name(point.url or DASH)] * replicas
+        rows.append([str(point.point), *server, *settings, *(cell(point) for cell in columns.values()), status])
+    return grid(rows, left=(len(rows[0]) - 1,))
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(inert(text), _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
+def _reasons(points: Sequence[Point]) -> list[str]:
+    alike: dict[tuple[str, str | None], list[str]] = {}
+    for point in points:
+        if point.status != "ok":
+            place = f" on {short_name(point.url)}" if point.replica and point.url else ""
+            alike.setdefault((point.status, point.reason), []).append(f"{point.point}{place}")
+    lines = []
+    for (status, reason), numbers in alike.items():
+        which = f"point{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
+        lines += _wrapped(f"{status.replace('_', ' ').capitalize()} ({which}): {reason}")
+    return lines
+
+
+def _title(points: Sequence[Point], simulated: bool) -> list[str]:
+    first = next((point for point in points if point.url), points[0])
+    fixed = tuple(axis for axis in AXES if axis not in _varying(points))
+    subject = " on ".join(name for name in (first.model, first.accelerator) if name)
+    return _wrapped(f"{'SIMULATED: ' if simulated else ''}{subject or 'The server'}: {describe(first, fixed)}")
+
+
+def _latency(mean_ms: float | None, median_ms: float | None, p99_ms: float | None) -> str:
+    return DASH if mean_ms is None else f"{rate(mean_ms)} ms (p50 {rate(median_ms)}, p99 {rate(p99_ms)})"
+
+
+def _one_point(point: Point) -> list[str]:
+    measured = expected = energy = DASH
+    if point.tokens_per_s is not None:
+        spread = "" if point.tokens_per_s_spread is None else f" +- {rate(point.tokens_per_s_spread)}"
+        cycles = f"{count(point.cycles, 'cycle')} in " if point.cycles else ""
+        measured = f"{rate(point.tokens_per_s)}{spread} tokens/s ({cycles}{duration(point.duration_s)})"
+    if point.expected_tokens_per_s:
+        ends = f"{rate(point.expected_low_tokens_per_s)} to {rate(point.expected_high_tokens_per_s)}"
+        expected = f"{rate(point.expected_tokens_per_s)} tokens/s ({ends}{', extrapolated' * bool(point.extrapolated)})"
+        expected += f"; measured is {_share(point)} of it" if point.cycles else ""
+    if point.joules_per_token:
+        source = "the energy counter" if point.energy_source == "counter" else "power readings"
+        energy = (
+            f"{_figures(point.joules_per_token)} J a token at {number(point.power_w)} W, from {source}; "
+            f"energy-delay {_figures(point.energy_delay_j_s)} J s"
+        )
+    preemptions = "" if point.preemptions is None else f", {count(point.preemptions, 'preemption')}"
+    rows = [
+        ["measured", measured],
+        ["expected", expected],
+        ["roof", f"{rate(point.roof_tokens_per_s)} tokens/s" if point.roof_tokens_per_s else DASH],
+        ["TTFT", _latency(point.ttft_ms, point.ttft_p50_ms, point.ttft_p99_ms)],
+        ["time per token", _latency(point.tpot_ms, point.tpot_p50_ms, point.tpot_p99_ms)],
+        ["peak KV use", number(point.kv_peak_pct, 0, "%") + preemptions],
+        ["energy", energy],
+    ]
+    lines = [f"  {line}" for line in grid(rows, left=(0, 1))]
+    return lines if point.status == "ok" else [*lines, *_wrapped(f"{point.status.capitalize()}: {point.reason}")]
+
+
+def _where(point: Point, axes: Sequence[str]) -> str:
+    parts = [short_name(point.url) if point.replica and point.url else "", describe(point, tuple(axes))]
+    label = ", ".join(part for part in parts if part)
+    return f"{label}: " if label else ""
+
+
+def _capacity_line(capacity: Capacity, varying: Sequence[str]) -> str:
+    where = _where(capacity.example, [axis for axis in varying if axis not in (*CLOCK_AXES, "batch")])
+    over = f" ({capacity.first_over:,} overflowed the pool)" if capacity.first_over else ""
+    largest = f"{capacity.largest_batch:,}" if capacity.largest_batch else "none"
+    return f"  {where}{largest}{over}; predicted clients: {number(capacity.example.max_requests)}"
+
+
+def _energy_line(choice: EnergyChoice, varying: Sequence[str]) -> str:
+    chosen, fastest = choice.chosen, choice.fastest
+    clocks = tuple(axis for axis in CLOCK_AXES if axis in varying)
+    where = _where(chosen, [axis for axis in varying if axis not in CLOCK_AXES])
+    versus = "it is also the fastest"
+    if chosen is not fastest:
+        versus = (
+            f"{choice.energy_saved_pct:.1f}% less energy and {choice.slowdown_pct:.1f}% slower "
+            f"than at {describe(fastest, clocks)}"
+        )
+    return f"  {where}{describe(chosen, clocks)}, {_figures(chosen.joules_per_token)} J a token; {versus}"
+
+
+def render_summary(points: Sequence[Point], max_slowdown_pct: float, *, simulated: bool) -> str:
+    if not points:
+        return "No point was measured."
+    lines, varying = _title(points, simulated), _varying(points)
+    lines += _one_point(points[0]) if len(points) == 1 else [*_table(points, _MEASURED), *_reasons(points)]
+    if found := capacities(points):
+        lines += ["", "Largest batch served without preemption:", *(_capacity_line(one, varying) for one in found)]
+    if choices := least_energy(points, max_slowdown_pct):
+        lines += ["", f"Least energy within a slowdown of {max_slowdown_pct:g}%:"]
+        lines += [_energy_line(choice, varying) for choice in choices]
+    elif set(varying) & set(CLOCK_AXES):
+        lines += ["", "No setting of least energy: it takes two valid points of one load, with energy readings."]
+    return "\n".join(map(inert, lines))
+
+
+def render_plan(points: Sequence[Point], times_s: Sequence[float | None], *, simulated: bool, table: bool) -> str:
+    """The points before they run: what they share, and with `table` each one's prediction."""
+    if not table:
+        swept = [
+            f"{flag(axis)} {','.join(dict.fromkeys(_cell(getattr(one, axis)) for one in points))}"
+            for axis in _varying(points)
+        ]
+        sweep = _wrapped(f"Sweep: {' '.join(swept)} ({count(len(points), 'point')})") if swept else []
+        return "\n".join([*_title(points, simulated), *sweep])
+    time_of = {point.point: time_s for point, time_s in zip(points, times_s, strict=True)}
+    columns: dict[str, Callable[[Point], str]] = {
+        "expected": _MEASURED["expected"],
+        "roof": _MEASURED["roof"],
+        "clients": lambda point: number(point.max_requests),
+        "time": lambda point: duration(time_of[point.point] or None),
+    }
+    return "\n".join(map(inert, [*_title(points, simulated), *_table(points, columns), *_reasons(points)]))
+
+
+def summary_dict(points: Sequence[Point], max_slowdown_pct: float) -> dict[str, Any]:
+    """The `summary` of the last JSON frame. Its first keys are those of the last point, for a run with only one."""
+    last = points[-1] if points else None
+    return {
+        **{name: getattr(last, name, None) for name in ("status", *_HEADLINE)},
+        "points": [as_dict(point) for point in points],
+        "capacity": [
+            {
+                "point": one.point,
+                "replica": one.replica,
+                "largest_batch": found.largest_batch,
+                "max_requests": one.max_requests,
+            }
+            for found in capacities(points)
+            for one in [found.example]
+        ],
+        "least_energy": [
+            {
+                "point": choice.chosen.point,
+                "replica": choice.chosen.replica,
+                **{axis: getattr(choice.chosen, axis) for axis in CLOCK_AXES},
+                "fastest_point": choice.fastest.point,
+                "slowdown_pct": choice.slowdown_pct,
+                "energy_saved_pct": choice.energy_saved_pct,
+            }
+            for choice in least_energy(points, max_slowdown_pct)
+        ],
+    }
