@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hbmtop.predictor.engines import NEWEST, version_number
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import memory_speed
 from hbmtop.predictor.schedule import USUAL_ACCEPTANCE
@@ -47,5 +48,7 @@ def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
         yield f"{longest:,.0f} tokens are over the limit of {model.name}, {model.max_len:,}; vLLM refuses by default."
     elif setup.max_model_len and length > setup.max_model_len:
         yield f"Requests of {length:,.0f} tokens are over --max-model-len {setup.max_model_len}."
+    if setup.engine == "vllm" and setup.engine_version and version_number(setup.engine_version) == NEWEST:
+        yield f"The version {setup.engine_version[:40]!r} is not that of a release, so the newest vLLM is assumed."
     if setup.draft_len and setup.acceptance is None:
         yield f"With no --acceptance, {USUAL_ACCEPTANCE:.0%} of the drafted tokens are taken as accepted."

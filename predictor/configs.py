@@ -214,7 +214,8 @@ def _unmodelled(values: Mapping[str, Any], kind: str, name: str) -> list[str]:
     parts = [part for part, keys in _UNMODELLED_KEYS.items() if any(values.get(key) for key in keys)]
     warnings = []
     if parts or kind not in _GATED_TYPES | _UNGATED_TYPES:
-        what = f"has {' and '.join(parts)}" if parts else f"has the model_type {kind[:40]!r}"
+        unknown = f"the model_type {kind[:40]!r}" if kind else "an unnamed architecture"
+        what = f"has {' and '.join(parts) or unknown}"
         warnings.append(
             f"{name} {what}, which hbmtop does not model. It is treated as a plain decoder, "
             "so sizes and speeds may be far off."

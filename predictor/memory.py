@@ -8,7 +8,7 @@ from hbmtop.base.units import GIB, gib
 from hbmtop.predictor.constants import FITTED, Constants
 from hbmtop.predictor.engines import COUNTS_GRAPHS, SIZES_FROM_FREE_MEMORY, default_utilization, version_number
 from hbmtop.predictor.precisions import PRECISIONS
-from hbmtop.predictor.setup import Setup, scheduler_limits
+from hbmtop.predictor.setup import Load, Setup, scheduler_limits
 
 # Llama 3.1 8B on vLLM 0.32, with graphs against eager: github.com/ShawnNotFound/kvplan, docs/validation.md
 _GRAPHS_BYTES = 0.68 * GIB
@@ -128,6 +128,13 @@ def longest_request(setup: Setup, plan: MemoryPlan) -> int:
     if model.window_layers and tokens > model.window:  # past the window, only the other layers' cache grows
         tokens = model.window + (tokens - model.window) * model.layers // (model.layers - model.window_layers)
     return tokens - tokens % 256 if tokens > 256 else tokens  # whole blocks, at any block size
+
+
+def starts_for(setup: Setup, plan: MemoryPlan, load: Load) -> bool:
+    """Whether the server starts, if an unset --max-model-len may be lowered as far as this load allows."""
+    if plan.fits or setup.max_model_len:
+        return plan.fits
+    return load.input_len + load.output_len <= longest_request(setup, plan)
 
 
 def devices_needed(setup: Setup, plan: MemoryPlan, kv_tokens: float) -> int:

@@ -1,41 +1,74 @@
 """The smallest changes that make a setup fit."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 
+from hbmtop.base import limits
 from hbmtop.base.units import GIB
-from hbmtop.predictor.memory import memory_plan
+from hbmtop.predictor.memory import longest_request, memory_plan, starts_for
 from hbmtop.predictor.precisions import PRECISIONS
-from hbmtop.predictor.setup import Setup, tp_divides
+from hbmtop.predictor.setup import Load, Setup, tp_divides
+
+_HIGH_UTILIZATION = 0.95
 
 
-def _fits(setup: Setup) -> bool:
-    return memory_plan(setup).fits
+def _fits(setup: Setup, load: Load | None = None) -> bool:
+    plan = memory_plan(setup)
+    return plan.fits if load is None else starts_for(setup, plan, load)
+
+
+def first_true(numbers: range, holds: Callable[[int], bool]) -> int | None:
+    """The first number for which `holds`, which stays true from there on."""
+    index = bisect_left(numbers, True, key=holds)
+    return numbers[index] if index < len(numbers) else None
 
 
 def valid_tps(setup: Setup, most: int) -> list[int]:
-    return [tp for tp in range(1, min(most, setup.model.heads, 1024) + 1) if tp_divides(setup.model, tp)]
+    most = min(most, setup.model.heads, 1024, limits.DEVICES // setup.pp)
+    return [tp for tp in range(1, most + 1) if tp_divides(setup.model, tp)]
 
 
-def smallest_tp(setup: Setup, most: int) -> int | None:
-    """The smallest TP up to `most` at which the server starts."""
-    return next((tp for tp in valid_tps(setup, most) if _fits(replace(setup, tp=tp, kv_capacity_tokens=None))), None)
+def smallest_tp(setup: Setup, most: int, load: Load | None = None) -> int | None:
+    """The smallest TP up to `most` at which the server starts; given a load, with a length limit that suits it."""
+    unknown_pool = replace(setup, kv_capacity_tokens=None)
+    return next((tp for tp in valid_tps(setup, most) if _fits(replace(unknown_pool, tp=tp), load)), None)
 
 
-def changes_that_fit(setup: Setup, most_gpus: int) -> list[str]:
+def smallest_pp(setup: Setup, most: int, load: Load) -> int | None:
+    stages = range(1, min(most, setup.model.layers, limits.DEVICES // setup.tp) + 1)
+    return first_true(stages, lambda pp: _fits(replace(setup, pp=pp), load))
+
+
+def smallest_layout(setup: Setup, load: Load, *, choose_pp: bool) -> tuple[int, int]:
+    """(TP, PP): stages are added only where no TP is enough. Where nothing is, the widest TP."""
+    if tp := smallest_tp(setup, limits.DEVICES, load):
+        return tp, setup.pp
+    widest = replace(setup, tp=valid_tps(setup, limits.DEVICES)[-1])
+    return widest.tp, (choose_pp and smallest_pp(widest, limits.DEVICES, load)) or setup.pp
+
+
+def changes_that_fit(setup: Setup, most_gpus: int, load: Load | None = None) -> list[str]:
     """Single changes that each let the server start, as sentences with the flags, mildest first."""
     changes = []
     plan = memory_plan(setup)
-    if plan.kv_capacity_tokens >= 256:
-        changes.append(f"--max-model-len {plan.kv_capacity_tokens // 256 * 256} fits.")
-    if tp := smallest_tp(setup, most_gpus // setup.pp):
+    longest = longest_request(setup, plan)
+    if longest >= (load.input_len + load.output_len if load else 256):
+        changes.append(f"--max-model-len {longest} fits.")
+    elif longest >= 256:
+        changes.append(f"Requests of up to {longest:,} tokens fit, with --max-model-len {longest}.")
+    if _fits(replace(setup, gpu_memory_utilization=_HIGH_UTILIZATION), load):
+        changes.append(f"--gpu-memory-utilization {_HIGH_UTILIZATION} fits.")
+    if setup.kv_value_bytes > 1 and _fits(replace(setup, kv_dtype="fp8"), load):
+        changes.append("--kv-dtype fp8 fits.")
+    if tp := smallest_tp(setup, most_gpus // setup.pp, load):
         changes.append(f"--tp {tp} fits.")
     for name in ("fp8", "int4"):
         smaller = PRECISIONS[name].weight_bytes < PRECISIONS[setup.precision].weight_bytes
-        if smaller and _fits(replace(setup, precision=name)):
+        if smaller and _fits(replace(setup, precision=name), load):
             changes.append(f"--precision {name} fits.")
-    for offload in range(1, math.ceil(plan.weights_bytes / setup.devices / GIB)):
-        if _fits(replace(setup, cpu_offload_gb=offload)):
-            changes.append(f"--cpu-offload-gb {offload} fits, but is slow.")
-            break
+    sizes = range(1, min(limits.OFFLOAD_GIB, math.ceil(plan.weights_bytes / setup.devices / GIB)) + 1)
+    if offload := first_true(sizes, lambda size: _fits(replace(setup, cpu_offload_gb=size), load)):
+        changes.append(f"--cpu-offload-gb {offload} fits, but is slow.")
     return changes

@@ -24,6 +24,15 @@ class Cycle(NamedTuple):
     seconds: float
     tokens_per_s: float
 
+    @property
+    def prompt_share(self) -> float:
+        """Of the time, in steps that carry prompts."""
+        return self.prompt_steps * self.prompt_step.total_s / self.seconds
+
+    @property
+    def main_step(self) -> StepTime:
+        return self.prompt_step if self.prompt_share > 0.5 else self.decode_step
+
 
 def mean_context(load: Load) -> float:
     return load.input_len + load.output_len / 2

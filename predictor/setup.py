@@ -21,7 +21,7 @@ _SETUP_BOUNDS = {
     "pp": (1, limits.DEVICES, True),
     "mem_clock_mhz": (1, 100_000, False),
     "sm_clock_mhz": (1, 100_000, False),
-    "cpu_offload_gb": (0, 1_000_000, False),
+    "cpu_offload_gb": (0, limits.OFFLOAD_GIB, False),
     "gpu_memory_utilization": (0.001, 1, False),
     "max_model_len": (1, limits.TOKENS, True),
     "max_num_seqs": (1, limits.BATCH, True),
@@ -48,7 +48,8 @@ def _check_bounds(owner: object, bounds: Mapping[str, tuple[float, float, bool]]
             continue
         if not isinstance(value, int | float) or not least <= value <= most or (whole and value % 1):
             kind = "a whole number" if whole else "a number"
-            raise UsageError(f"{flag(name)} cannot be {str(value)[:40]}.", f"Give {kind} from {least:,} to {most:,}.")
+            shown = str(value).removesuffix(".0")[:40]
+            raise UsageError(f"{flag(name)} cannot be {shown}.", f"Give {kind} from {least:,} to {most:,}.")
         if whole and not isinstance(value, int):
             object.__setattr__(owner, name, int(value))
 

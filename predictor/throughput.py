@@ -1,10 +1,11 @@
 """Tokens a second under a load."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from hbmtop.base.errors import UsageError
 from hbmtop.predictor.caveats import caveats
-from hbmtop.predictor.memory import devices_needed, longest_request
+from hbmtop.predictor.memory import devices_needed, longest_request, starts_for
 from hbmtop.predictor.ranges import expected_range
 from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_tokens_per_s, steps_to_decode
 from hbmtop.predictor.setup import Load, Setup
@@ -26,7 +27,7 @@ class Prediction:
     roof_tokens_per_s: float | None = None
     tpot_ms: float | None = None
     ttft_ms: float | None = None  # of a prompt that arrives alone, with no queue
-    bound: str | None = None
+    bound: str | None = None  # what sets the roof of the steps that take most of the time
     extrapolated: bool = False
     warnings: tuple[str, ...] = ()
     unmeasured: tuple[str, ...] = ()  # what makes it extrapolated
@@ -62,52 +63,50 @@ def predict(setup: Setup, load: Load) -> Prediction:
 
 def predict_with(steps: StepModel, load: Load) -> Prediction:
     setup, plan = steps.setup, steps.plan
-    length, longest = load.input_len + load.output_len, longest_request(setup, plan)
-    request_tokens = setup.model.attended(length)
-    shortened = not plan.fits and setup.max_model_len is None and length <= longest
-    warnings = caveats(steps, load)
-    if shortened:
+    request_tokens = setup.model.attended(load.input_len + load.output_len)
+    fits, longest, warnings = starts_for(setup, plan, load), longest_request(setup, plan), caveats(steps, load)
+    if fits and not plan.fits:
         warnings += (
             f"vLLM starts only with --max-model-len {longest} or less: "
             f"the pool cannot hold the model's {setup.model.max_len:,} tokens.",
         )
-    sizes = Prediction(
-        fits=plan.fits or shortened,
+    return Prediction(
+        fits=fits,
         weights_bytes=plan.weights_bytes,
         kv_bytes_per_token=plan.kv_bytes_per_token,
         kv_capacity_tokens=plan.kv_capacity_tokens,
         max_requests=int(plan.kv_capacity_tokens // request_tokens),
         warnings=warnings,
-        reason=None if shortened else plan.reason,
+        reason=None if fits else plan.reason,
         kv_capacity_low_tokens=plan.kv_capacity_low_tokens,
         kv_capacity_high_tokens=plan.kv_capacity_high_tokens,
         largest_max_model_len=longest,
         devices_needed=devices_needed(setup, plan, request_tokens * (1 if load.mode == "saturated" else load.batch)),
+        **(_speeds(steps, load) if fits else {}),
     )
-    return _with_speeds(sizes, steps, load) if sizes.fits else sizes
 
 
-def _with_speeds(sizes: Prediction, steps: StepModel, load: Load) -> Prediction:
+def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
     served, roof = cycle(steps, load), roof_tokens_per_s(steps, load)
-    bound = served.decode_step.bound
+    physics = {
+        "roof_tokens_per_s": roof,
+        "bound": served.main_step.bound,
+        "running": served.running,
+        "limit": served.limit,
+    }
     if not steps.has_expected:
-        return replace(sizes, roof_tokens_per_s=roof, bound=bound, running=served.running, limit=served.limit)
+        return physics
     spread = expected_range(steps.setup, served.running, mean_context(load), steps.constants)
     ttft_s, tpot_s = _latencies_s(steps, load, served)
-    return replace(
-        sizes,
-        expected_tokens_per_s=served.tokens_per_s,
-        expected_low_tokens_per_s=served.tokens_per_s * spread.low,
-        expected_high_tokens_per_s=min(roof, served.tokens_per_s * spread.high),
-        roof_tokens_per_s=roof,
-        tpot_ms=tpot_s and tpot_s * 1e3,
-        ttft_ms=ttft_s * 1e3,
-        bound=bound,
-        extrapolated=spread.extrapolated,
-        unmeasured=spread.unmeasured,
-        running=served.running,
-        limit=served.limit,
-    )
+    return physics | {
+        "expected_tokens_per_s": served.tokens_per_s,
+        "expected_low_tokens_per_s": served.tokens_per_s * spread.low,
+        "expected_high_tokens_per_s": min(roof, served.tokens_per_s * spread.high),
+        "tpot_ms": tpot_s and tpot_s * 1e3,
+        "ttft_ms": ttft_s * 1e3,
+        "extrapolated": spread.extrapolated,
+        "unmeasured": spread.unmeasured,
+    }
 
 
 def _latencies_s(steps: StepModel, load: Load, served: Cycle) -> tuple[float, float | None]:

@@ -15,6 +15,7 @@ RECORDED_JSON_CHARS = 200_000  # a longer list or object is left out, likewise
 BATCH = 65_536
 TOKENS = 100_000_000  # any one length
 DEVICES = 65_536  # TP x PP
+OFFLOAD_GIB = 1_000_000
 SWEEP_POINTS = 10_000
 PROMPT_TOKENS = 10_000_000  # of one prompt that `run` sends
 PROMPT_TOKENS_IN_FLIGHT = 200_000_000  # batch x prompt: over 1 GB of request bodies

@@ -1,0 +1,245 @@
+"""A ranking of layouts as JSON values and as text, with the lines that serve and check the best."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hbmtop.base import limits
+from hbmtop.base.errors import UsageError
+from hbmtop.base.units import DASH, count, number, rate
+from hbmtop.outputs.grid import grid
+from hbmtop.outputs.prediction import SCHEMA, kv_dtype_of, labelled, warning_lines
+from hbmtop.predictor.layouts import Layout, too_close
+from hbmtop.predictor.memory import longest_request, memory_plan
+from hbmtop.predictor.planning import changes_that_fit, smallest_pp, smallest_tp, valid_tps
+from hbmtop.predictor.rates import GPUS_A_BOX
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.workloads.weights import DTYPES, choose_weights
+
+_CHECKPOINT = "CHECKPOINT"
+_LIMITS = {"kv": "KV", "scheduler": "scheduler", "latency": "latency"}
+_MISFITS_NAMED = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    model_text: str  # as typed
+    count: int
+    load: Load
+    tpot_ms: float | None
+    layouts: Sequence[Layout]  # best first
+    notes: tuple[str, ...] = ()
+
+    @property
+    def serving(self) -> list[Layout]:
+        return [layout for layout in self.layouts if layout.users]
+
+
+def _safe_length(layout: Layout, load: Load) -> int | None:
+    """A --max-model-len that starts even with a large reserve; None where the model's own does."""
+    setup = layout.setup
+    plan = memory_plan(setup)
+    longest = longest_request(setup, replace(plan, kv_capacity_tokens=plan.kv_capacity_low_tokens))
+    if setup.max_model_len or longest == setup.model.max_len:
+        return setup.max_model_len
+    return max(longest, int(load.input_len + load.output_len))
+
+
+def _weights(plan: Plan, setup: Setup) -> tuple[str, tuple[str, ...]]:
+    try:
+        weights = choose_weights(setup.model, plan.model_text, setup.precision, {})
+    except UsageError:
+        return f"{setup.precision.upper()}_{_CHECKPOINT}", ()
+    return weights.name, weights.flags
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    return [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+
+
+def _engine_flags(setup: Setup) -> dict[str, Any]:
+    return {
+        "pipeline-parallel-size": setup.pp > 1 and setup.pp,
+        "gpu-memory-utilization": setup.gpu_memory_utilization,
+    }
+
+
+def serve_line(plan: Plan, layout: Layout) -> str:
+    setup = layout.setup
+    name, flags = _weights(plan, setup)
+    chosen = {
+        "tensor-parallel-size": setup.tp,
+        "data-parallel-size": layout.replicas > 1 and layout.replicas,
+        **_engine_flags(setup),
+        "kv-cache-dtype": DTYPES.get(str(setup.kv_dtype), setup.kv_dtype),
+        "max-model-len": _safe_length(layout, plan.load),
+        "max-num-seqs": -(-layout.users_each // setup.pp),
+    }
+    return shlex.join(["vllm", "serve", name, *flags, *_words(chosen)])
+
+
+def run_line(plan: Plan, layout: Layout) -> str:
+    """For one replica."""
+    setup, load = layout.setup, plan.load
+    name, _ = _weights(plan, setup)
+    chosen = {
+        "model": plan.model_text,
+        "precision": setup.precision,
+        "checkpoint": name.endswith(_CHECKPOINT) and f"{setup.precision}={name}",
+        "kv-dtype": setup.kv_dtype,
+        "tp": setup.tp,
+        "batch": layout.users_each,
+        "input-len": int(load.input_len),
+        "output-len": int(load.output_len),
+    }
+    extra = _words(_engine_flags(setup))
+    return shlex.join(["hbmtop", "run", *_words(chosen), *(["--", *extra] if extra else [])])
+
+
+def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
+    setup, prediction = layout.setup, layout.prediction
+    runs = layout.users and prediction.expected_tokens_per_s
+    return {
+        "accelerator": setup.accelerator.key,
+        "precision": setup.precision,
+        "kv_dtype": kv_dtype_of(setup),
+        "replicas": layout.replicas,
+        "tp": setup.tp,
+        "pp": setup.pp,
+        "fits": prediction.fits,
+        "reason": prediction.reason,
+        "users": layout.users,
+        "limit": layout.limit,
+        "expected_tokens_per_s": layout.tokens_per_s,
+        "expected_low_tokens_per_s": layout.of_box(prediction.expected_low_tokens_per_s),
+        "expected_high_tokens_per_s": layout.of_box(prediction.expected_high_tokens_per_s),
+        "roof_tokens_per_s": layout.of_box(prediction.roof_tokens_per_s),
+        "user_tokens_per_s": layout.user_tokens_per_s,
+        "tpot_ms": prediction.tpot_ms,
+        "largest_max_model_len": prediction.largest_max_model_len,
+        "extrapolated": prediction.extrapolated,
+        "within_error_of_best": too_close(plan.layouts[0], layout),
+        "warnings": prediction.warnings,
+        "serve": serve_line(plan, layout) if runs else None,
+        "run": run_line(plan, layout) if runs else None,
+    }
+
+
+def plan_values(plan: Plan) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "model": plan.layouts[0].setup.model.name,
+        "count": plan.count,
+        "input_len": plan.load.input_len,
+        "output_len": plan.load.output_len,
+        "tpot_ms": plan.tpot_ms,
+        "layouts": [_layout_values(plan, layout) for layout in plan.layouts],
+        "changes": [] if plan.serving else _changes(plan),
+        "warnings": plan.notes,
+    }
+
+
+def _title(layout: Layout, several: bool) -> str:
+    return f"{layout.name} {layout.setup.precision}" + (f" on {layout.setup.accelerator.key}" if several else "")
+
+
+def render_plan(plan: Plan) -> list[str]:
+    load, serving = plan.load, plan.serving
+    devices = dict.fromkeys(layout.setup.accelerator for layout in plan.layouts)
+    several = len(devices) > 1
+    names = " or ".join(sorted(device.key if several else device.name for device in devices))
+    target = f", at most {plan.tpot_ms:g} ms a token" if plan.tpot_ms else ""
+    model = plan.layouts[0].setup.model
+    lines = [
+        f"{model.name} on {plan.count} × {names}; {load.input_len:,} tokens in and {load.output_len:,} out{target}",
+        "",
+    ]
+    general = (text for one in plan.layouts for text in one.prediction.warnings if "--max-model-len" not in text)
+    lines += warning_lines((*plan.notes, *general))
+    if not serving:
+        return [*lines, "No layout serves this load.", *(line for one in _changes(plan) for line in labelled("", one))]
+    lines += [*_table(plan, several), ""]
+    lines += _left_out("too slow", [one for one in plan.layouts if one.prediction.fits and not one.users], several)
+    lines += _left_out("too large", [one for one in plan.layouts if not one.prediction.fits], several)
+    if several:
+        lines += _comparison(serving)
+    return lines + (_choice(plan, several) if serving[0].tokens_per_s else [])
+
+
+def _table(plan: Plan, several: bool) -> list[str]:
+    rows = [["layout", "users", "limit", "tokens/s", "80% range", "a user", "ms/token", "max len", "note"]]
+    for layout in plan.serving:
+        one = layout.prediction
+        low, high = layout.of_box(one.expected_low_tokens_per_s), layout.of_box(one.expected_high_tokens_per_s)
+        idle = plan.count - layout.replicas * layout.setup.devices
+        notes = {
+            "near the best": too_close(plan.layouts[0], layout),
+            "extrapolated": one.extrapolated,
+            f"{idle} idle": idle,
+            f"roof {rate(layout.of_box(one.roof_tokens_per_s))}": not low,
+        }
+        rows.append(
+            [
+                *(_title(layout, several), number(layout.users), _LIMITS[str(layout.limit)]),
+                *(rate(layout.tokens_per_s), f"{rate(low)} to {rate(high)}" if low else DASH),
+                *(rate(layout.user_tokens_per_s), rate(one.tpot_ms), number(one.largest_max_model_len)),
+                ", ".join(note for note, applies in notes.items() if applies),
+            ]
+        )
+    return grid(rows, left=(0, 2, 8))
+
+
+def _left_out(label: str, layouts: list[Layout], several: bool) -> list[str]:
+    more = f" and {len(layouts) - _MISFITS_NAMED} more" if len(layouts) > _MISFITS_NAMED else ""
+    return labelled(label, ", ".join(_title(layout, several) for layout in layouts[:_MISFITS_NAMED]) + more)
+
+
+def _comparison(serving: list[Layout]) -> list[str]:
+    """The best of each accelerator against the best of all."""
+    top, best = serving[0].tokens_per_s, {}
+    for layout in serving:
+        if top and layout.tokens_per_s and layout.setup.accelerator not in best:
+            best[layout.setup.accelerator] = f"{layout.tokens_per_s / top:.0%} with {_title(layout, True)}"
+    return labelled("compared", "; ".join(best.values()))
+
+
+def _choice(plan: Plan, several: bool) -> list[str]:
+    best = plan.layouts[0]
+    text = f"{_title(best, several)}, with {count(best.users_each, 'user')} a replica."
+    if close := [_title(layout, several) for layout in plan.layouts if too_close(best, layout)]:
+        text += f" It differs by less than the error from {', '.join(close[:4])}: measure before you choose."
+    if best.setup.precision != best.setup.model.precision and best.setup.precision not in DTYPES:
+        text += " Quantizing changes the model's answers; --precision narrows the choice."
+    commands = {"serve": serve_line(plan, best), "check": run_line(plan, best)}
+    return [*labelled("best", text), *(f"{label:<11}{line}" for label, line in commands.items())]
+
+
+def _changes(plan: Plan) -> list[str]:
+    """Where no layout serves a single user."""
+    several = len({layout.setup.accelerator for layout in plan.layouts}) > 1
+    if fitting := [layout for layout in plan.layouts if layout.prediction.tpot_ms]:
+        fastest = min(fitting, key=lambda layout: layout.prediction.tpot_ms or 0)
+        least_ms = int(fastest.prediction.tpot_ms or 0) + 1
+        return [f"--tpot-ms {least_ms} is the tightest target that is met, by {_title(fastest, several)}."]
+    nearest = min(plan.layouts, key=lambda one: _shortfall_bytes(one.setup))
+    setup = nearest.setup
+    changes = [f"Nearest is {_title(nearest, several)}. {nearest.prediction.reason}"]
+    if devices := _fewest_devices(setup, plan.load):
+        changes.append(f"--count {devices} fits.")
+    for change in changes_that_fit(setup, plan.count, plan.load):
+        changes.append(f"hbmtop predict --tp {setup.tp} {change}" if "offload" in change else change)
+    return changes
+
+
+def _shortfall_bytes(setup: Setup) -> int:
+    plan = memory_plan(setup)
+    return plan.weights_bytes_per_gpu + plan.reserve_bytes_per_gpu - plan.budget_bytes_per_gpu
+
+
+def _fewest_devices(setup: Setup, load: Load) -> int | None:
+    if tp := smallest_tp(setup, GPUS_A_BOX, load):
+        return tp
+    widest = replace(setup, tp=valid_tps(setup, GPUS_A_BOX)[-1])
+    pp = smallest_pp(widest, limits.DEVICES, load)
+    return pp and pp * widest.tp

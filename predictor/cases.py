@@ -1,0 +1,90 @@
+"""A question as flags or a row put it, with the defaults filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hbmtop.base import limits
+from hbmtop.base.errors import UsageError
+from hbmtop.predictor.accelerators import Accelerator
+from hbmtop.predictor.configs import config_of
+from hbmtop.predictor.planning import smallest_layout
+from hbmtop.predictor.precisions import PRECISIONS
+from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.shapes import Model
+from hbmtop.predictor.throughput import check_length
+
+DEFAULT_MODEL, DEFAULT_ACCELERATOR = "llama-2-70b", "h100-sxm"
+
+# Each input, named as its flag and its column are, with the kind of its value.
+INPUTS: Mapping[str, type] = {
+    "model": str,
+    "accelerator": str,
+    "precision": str,
+    "batch": float,
+    "kv_dtype": str,
+    "tp": float,
+    "pp": float,
+    "input_len": float,
+    "output_len": float,
+    "mode": str,
+    "engine": str,
+    "engine_version": str,
+    "mem_clock": float,
+    "sm_clock": float,
+    "cpu_offload_gb": float,
+    "gpu_memory_utilization": float,
+    "max_model_len": float,
+    "max_num_seqs": float,
+    "max_num_batched_tokens": float,
+    "draft_len": float,
+    "acceptance": float,
+    "eager": bool,
+}
+_OF_LOAD = ("batch", "input_len", "output_len", "mode")
+_NOT_OF_SETUP = ("model", "accelerator", "precision", *_OF_LOAD)
+_FIELDS = {"mem_clock": "mem_clock_mhz", "sm_clock": "sm_clock_mhz"}
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    setup: Setup
+    load: Load
+    notes: tuple[str, ...] = ()  # defaults that may surprise
+
+
+def own_precision(model: Model) -> tuple[str, tuple[str, ...]]:
+    """The precision in which vLLM serves the checkpoint, and a note where that is not the one that it names."""
+    if model.precision == "fp32":
+        return "bf16", (f"{model.name} is stored in fp32, which vLLM serves in 16 bits unless told otherwise.",)
+    if model.precision:
+        return model.precision, ()
+    config = config_of(model)
+    parts = [config, *(value for value in config.values() if isinstance(value, dict))]
+    if any(part.get(key) for part in parts for key in ("quantization_config", "compression_config")):
+        raise UsageError(
+            f"{model.name} is quantized in a way that hbmtop does not know.",
+            f"Choose the nearest with --precision: {', '.join(PRECISIONS)}.",
+        )
+    return "bf16", (f"The config of {model.name} names no known dtype, so bf16 is assumed; --precision sets it.",)
+
+
+def make_load(values: Mapping[str, Any]) -> Load:
+    given = {name: values[name] for name in _OF_LOAD if name in values}
+    if "mode" in given:
+        given["mode"] = given["mode"].lower()
+    if given.get("mode") == "saturated":
+        given.setdefault("batch", limits.BATCH)
+    return Load(**given)
+
+
+def make_case(model: Model, accelerator: Accelerator, values: Mapping[str, Any]) -> Case:
+    """`values` holds the inputs that were given. With no `tp`, the smallest layout that fits is taken."""
+    precision, notes = (values["precision"], ()) if "precision" in values else own_precision(model)
+    settings = {_FIELDS.get(name, name): value for name, value in values.items() if name not in _NOT_OF_SETUP}
+    setup, load = Setup(model, accelerator, precision, **settings), make_load(values)
+    check_length(setup, load)
+    if "tp" not in values:
+        tp, pp = smallest_layout(setup, load, choose_pp="pp" not in values)
+        setup = replace(setup, tp=tp, pp=pp)
+    return Case(setup, load, notes)
