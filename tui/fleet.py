@@ -18,7 +18,7 @@ _SMALLEST = (50, 10)
 _LONGEST_FILTER = 200
 _LATE_S = 10.0  # after this, the header gives the age of the last refresh
 _HELP = (
-    ("Order", "Down, stalled or critical; slow; stale; the others by speed; those with no speed."),
+    ("Order", "Down, stalled or critical; slow; a warning with no speed, such as stale; the rest by speed."),
     ("STATUS", "The server's. WARN or CRIT: it serves, but has a finding. STALE: no readings come. NONE: no server."),
     ("SPEED", "Measured against expected, for the work that the server is doing. Light traffic does not lower it."),
     ("TOK/S", "Output tokens a second. EXPECTED is a healthy server's for the same work, and ROOF the datasheet's."),

@@ -29,7 +29,8 @@ def table(columns: Sequence[FleetColumn], rows: Sequence[Row], chosen: int, widt
     lines: list[Line] = [[("▶" if at == chosen else " ", "key")] for at in range(len(rows))]
     for column in shown:
         title, size = column.title, widths[column.title]
-        heading.append((cell(f" {title}" if title == "STATUS" else title, size, right=column.right) + "  ", "dim"))
+        heading.append((cell(f" {title}" if title == "STATUS" else title, size, right=column.right), "dim"))
+        heading.append(("  ", ""))
         for at, (line, row, text) in enumerate(zip(lines, rows, texts[title], strict=True)):
             if title == "STATUS":
                 line.append(chip(cell(text, size - 2), row.severity or text))
@@ -40,7 +41,7 @@ def table(columns: Sequence[FleetColumn], rows: Sequence[Row], chosen: int, widt
                 line += (*_speed_bar(row, bar), ("  ", ""))
         if bar and title == "SPEED":
             heading.append((cell("100%│".rjust(round(bar / _BAR_SPEED)), bar + 2), "dim"))
-    return [heading, *lines]
+    return [line[:-1] for line in (heading, *lines)]
 
 
 def _widths(texts: dict[str, list[str]], width: int) -> dict[str, int]:

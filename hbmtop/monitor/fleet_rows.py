@@ -66,17 +66,17 @@ def _rows(box: Box) -> Iterator[Row]:
         findings = tuple(finding for finding in frame.findings if finding.url == url or finding.url not in urls)
         status = server.status if server else "stale" if box.stale else "no_server"
         named = (server.url, server.model or "", server.precision or "") if server else ()
-        words = " ".join((*shared, *named, status, *(finding.code for finding in findings)))
+        words = " ".join((*shared, *named, status, *(f"{one.severity} {one.code}" for one in findings)))
         yield Row(box, instance, server, findings, status, words.lower())
 
 
 def _worst_first(row: Row) -> tuple[int, float, int, str, str]:
-    """What delivers nothing, what is slow, what cannot be seen, the rest by speed, and last what has no speed."""
+    """What delivers nothing, what is slow, a warning with no speed, the rest by speed, then the idle."""
     if row.status in ("down", "stalled") or row.severity == "critical":
         tier = 0
     elif row.status == "slow":
         tier = 1
-    elif row.status == "stale":
+    elif row.status == "stale" or (row.severity and row.speed is None):
         tier = 2
     else:
         tier = 3 if row.speed is not None else 4

@@ -11,10 +11,12 @@ from hbmtop.base.units import DASH, count, duration, number, percent, rate
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.fleet import SERVER_FIELDS
 from hbmtop.monitor.fleet_rows import Fleet, Row
-from hbmtop.monitor.frame import SCHEMA, SERVER_STATUSES
+from hbmtop.monitor.frame import SCHEMA
 from hbmtop.outputs.grid import grid
 
 _SERVER_KEYS = ("url", "model", "gpus", "precision", *(field for fields in SERVER_FIELDS for field in fields))
+_CALM_STATUSES = ("busy", "idle", "unknown", "ok", "no_server")
+_LABELS = {"warning": "WARN", "critical": "CRIT", "no_server": "NONE"}
 _FINDING_KEYS = ("code", "severity", "gpu", "gpu_uuid", "url", "message")
 
 
@@ -29,11 +31,14 @@ def _reading(field: str, spell: Callable[[Any], str]) -> Callable[[Row], str]:
     return lambda row: spell(getattr(row.server, field, None))
 
 
-def status_label(row: Row) -> str:
-    """The status, or WARN or CRIT where a finding is worse than a calm status."""
-    if row.severity and row.status in ("busy", "idle", "unknown", "ok", "no_server"):
-        return "CRIT" if row.severity == "critical" else "WARN"
-    return "NONE" if row.status == "no_server" else row.status.replace("_", " ").upper()
+def _state(row: Row) -> str:
+    """The status, or the severity of a finding that is worse than a calm status."""
+    return row.severity if row.severity and row.status in _CALM_STATUSES else row.status
+
+
+def _status_label(row: Row) -> str:
+    state = _state(row)
+    return _LABELS.get(state) or state.replace("_", " ").upper()
 
 
 def _why(row: Row) -> str:
@@ -48,7 +53,7 @@ def _why(row: Row) -> str:
 
 
 COLUMNS = (
-    FleetColumn("STATUS", status_label, right=False),
+    FleetColumn("STATUS", _status_label, right=False),
     FleetColumn("BOX", lambda row: row.instance, right=False),
     FleetColumn("SIM", lambda row: "sim" if row.box.frame.meta.simulated else "", right=False),
     FleetColumn("SERVER", lambda row: short_name(row.server.url) if row.server else DASH, right=False),
@@ -75,8 +80,8 @@ def size(fleet: Fleet) -> str:
 
 
 def status_counts(fleet: Fleet) -> list[tuple[str, int]]:
-    counts = Counter(row.status for row in fleet.rows)
-    return [(status, counts[status]) for status in (*SERVER_STATUSES, "no_server") if counts[status]]
+    """In the order of the rows."""
+    return list(Counter(map(_state, fleet.rows)).items())
 
 
 def simulated_mark(fleet: Fleet) -> str | None:

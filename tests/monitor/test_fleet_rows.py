@@ -36,6 +36,7 @@ def test_the_worst_come_first():
         ("rack=r2", ["slowest", "fast"]),
         ("rack=r2 -thermal", ["fast"]),
         ("stale", ["silent"]),
+        ("critical", ["lost"]),
         ("-simulated -", ["fair"]),
         ("[(*", []),
     ],
@@ -44,10 +45,15 @@ def test_a_filter_takes_words_and_words_to_leave_out(text, found):
     assert names(matching(FLEET.rows, text)) == found
 
 
+def test_a_full_pool_has_no_speed_and_still_comes_before_healthy_servers():
+    full = box("full", "kv_full", None, findings=[Finding("kv_full", "warning", url=URL)])
+    assert names(fleet_of(box("fine"), full).rows) == ["full", "fine"]
+
+
 def test_plain_text_names_the_cause_marks_what_is_simulated_and_shows_no_old_figure():
     head, _, *lines = (" ".join(line.split()) for line in plain(FLEET, FLEET.rows).splitlines())
     assert "8 SIMULATED" in head
-    assert "9 boxes, 7 servers 1 stale, 1 stalled, 2 slow" in head
+    assert "9 boxes, 7 servers 1 critical, 1 stalled, 2 slow, 1 stale" in head
     assert lines[0] == "CRIT lost:9426 sim - - - - - - - - - - gpu_lost GPU3"
     assert lines[2] == "SLOW slowest:9426 sim :8000 llama-2-70b 40% 1,168 2,920 5,800 64 0 14% 400 thermal GPU1,2"
     assert lines[4] == "STALE silent:9426 sim :8000 llama-2-70b - - - - - - - - silent 5 min"

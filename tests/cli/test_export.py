@@ -1,0 +1,70 @@
+import re
+import signal
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+import typer
+
+from hbmtop.cli.main import build_app
+from hbmtop.collectors.endpoint import Endpoint
+from hbmtop.collectors.http import Client
+from hbmtop.monitor.recording import Recording
+from hbmtop.outputs.exporter import Exporter
+from tests.prometheus import wait_for
+
+
+@contextmanager
+def exporting(*flags, env=None):
+    command = [sys.executable, "-m", "hbmtop", "export", "--listen", "0", *map(str, flags)]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stderr.readline()
+            url = re.search(r"http://127\.0\.0\.1:\d+/metrics", line)
+            assert url, line
+            with closing(Client(Endpoint.parse(url[0]), timeout_s=30)) as client:
+                yield process, lambda: client.get("/metrics").decode()
+        finally:
+            process.kill()
+
+
+def test_it_serves_and_records_on_loopback_until_it_is_stopped(tmp_path):
+    with exporting("--mock", "--interval", 0.2, "--record", tmp_path / "r.csv") as (process, scrape):
+        wait_for(lambda: scrape().count("\nhbmtop_server_tokens_per_second{") == 2, "both servers' rates")
+        assert all('simulated="true"' in line for line in scrape().splitlines() if not line.startswith("#"))
+        process.send_signal(signal.SIGTERM)
+        assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
+    with Recording(tmp_path / "r.csv") as recording:
+        assert recording.last.servers[0].tokens_per_s is not None
+
+
+def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_other_gpus(fake_nvml):
+    with exporting(env=fake_nvml.env(text="gpu2.delay_ms.*=600000")) as (_, scrape):
+        wait_for(lambda: scrape().count("\nhbmtop_gpu_memory_clock_hertz{") == 7, "the seven live GPUs")
+        assert re.search(r'hbmtop_gpu_status\{.*gpu="2",status="stale"\} 1', scrape())
+
+
+def test_with_no_driver_it_stays_up_and_says_so(fake_nvml):
+    with exporting(env=fake_nvml.env("driver_not_loaded")) as (process, scrape):
+        wait_for(lambda: 'code="no_driver"' in scrape(), "the finding")
+        assert "warning no_driver" in process.stderr.readline()
+
+
+def test_a_port_in_use_costs_no_recording(hbmtop, tmp_path):
+    (tmp_path / "r.csv").write_text("kept")
+    with Exporter("127.0.0.1", 0) as other:
+        port = str(other.server_address[1])
+        done = hbmtop("export", "--mock", "--listen", port, "--record", str(tmp_path / "r.csv"), "--overwrite")
+    assert (done.returncode, (tmp_path / "r.csv").read_text()) == (1, "kept")
+    assert "already in use" in done.stderr
+
+
+@pytest.fixture
+def flags():
+    commands = typer.main.get_command(build_app(("watch", "export"))).commands
+    return {name: {parameter.opts[0] for parameter in command.params} for name, command in commands.items()}
+
+
+def test_it_takes_every_flag_of_watch_that_is_not_about_the_screen(flags):
+    assert flags["watch"] - flags["export"] == {"--once", "--plain", "--json", "--ascii", "--prometheus", "--filter"}
