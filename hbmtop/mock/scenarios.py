@@ -121,7 +121,12 @@ SCENARIOS = {
         then(gpu_fault(held_mhz=495, held_by=POWER_BRAKE | HW_SLOWDOWN)),
     ),
     "capped-gpu": Scenario(
-        "One GPU's power limit drops to 250 W", "power_capped", "slow", FAULTY_GPU, then(gpu_setting(limit_w=250.0))
+        "One GPU's power limit drops to 250 W",
+        "power_capped",
+        "slow",
+        FAULTY_GPU,
+        then(gpu_setting(limit_w=250.0)),
+        also=("power_limit_low",),
     ),
     "locked-clock": Scenario(
         "One GPU's SM clock is locked at 600 MHz", "sm_clock_low", "slow", FAULTY_GPU, then(gpu_setting(locked_mhz=600))
@@ -145,6 +150,7 @@ SCENARIOS = {
         "kv_full",
         "kv_full",
         script=then(traffic(Traffic(clients=240, input_len=1400, output_len=2400, spread=0.07))),
+        also=("kv_filling",),
         shown_at_s=100,
     ),
     "cpu-bound": Scenario(
@@ -188,6 +194,7 @@ SCENARIOS = {
         "ecc_uncorrected",
         gpu=FAULTY_GPU,
         script=then(gpu_fault(ecc_uncorrected=2, remap_pending=True)),
+        also=("remap_pending",),
     ),
     "xid": Scenario("One GPU reports Xid 31, and goes on", "xid", gpu=FAULTY_GPU, script=then(xid(31))),
     "lost-gpu": Scenario(
@@ -196,6 +203,7 @@ SCENARIOS = {
         "stalled",
         FAULTY_GPU,
         then(xid(79), gpu_fault(lost=True), server_fault(hung=True)),
+        also=("stalled",),
     ),
     "foreign-process": Scenario(
         "Another process starts to compute on one of a server's GPUs",
@@ -222,6 +230,7 @@ SCENARIOS = {
     "wrong-setup": Scenario(
         "A server that calls itself Llama 2 70B runs the 7B model",
         "above_roof",
+        "unknown",
         traffic=(_STEADY, Traffic(clients=8)),
         true_model="llama-2-7b",
     ),
