@@ -48,7 +48,7 @@ class Monitor:
     ) -> None:
         self.interval_s, self.sources = interval_s, sources
         self._processes = processes = sources.processes or Discovery()
-        self._poller = Poller(sources.clock, inline=sources.inline)
+        self._poller = Poller(sources.clock, inline=sources.inline, early_s=min(0.45, interval_s * 0.45))
         self._gpus = GpuWatch(sources.nvml, sources.clock, stale_s=1 + 1.5 * max(1.0, interval_s), gpm=gpm)
         self._roster = Roster(
             lambda target: ServerWatch(target, sources, processes, baseline), for_found if discover else None

@@ -36,7 +36,6 @@ def hardware_of(gpus: Sequence[GpuValues], before: Hardware) -> Hardware:
     share = before.memory_clock_share if gpus and not shares else min(shares, default=1.0)
     return Hardware(
         frozenset(gpu["name"] for gpu in gpus if gpu.get("name")),
-        len(gpus),
         any(gpu.get("mig") for gpu in gpus),
         share if share and share < _FULL_CLOCK else None,
     )

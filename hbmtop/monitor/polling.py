@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _PATIENCE_S = 0.04  # with no read ending for this long, more workers start
-_EARLY = 0.15  # share of its period by which a job may run early, since ticks jitter
 
 
 class Job(Generic[T]):
@@ -23,7 +22,7 @@ class Job(Generic[T]):
         self._error: Exception | None = None
 
     def due(self, now_s: float) -> bool:
-        return not self.busy and now_s - self.started_s >= self.every_s * (1 - _EARLY)
+        return not self.busy and now_s - self.started_s >= self.every_s
 
     def again(self) -> None:
         self.started_s = float("-inf")
@@ -48,8 +47,9 @@ class Job(Generic[T]):
 class Poller:
     """One daemon thread takes the jobs in turn; waking a thread for each would cost more than the reads do."""
 
-    def __init__(self, clock: Callable[[], float], *, inline: bool = False) -> None:
-        self._clock, self._inline = clock, inline
+    def __init__(self, clock: Callable[[], float], *, inline: bool = False, early_s: float = 0.0) -> None:
+        """Ticks jitter, so a job may start `early_s` before it is due."""
+        self._clock, self._inline, self._early_s = clock, inline, early_s
         self._lock = threading.Lock()
         self._work, self._done = threading.Condition(self._lock), threading.Condition(self._lock)
         self._queue: deque[Job[Any]] = deque()
@@ -60,7 +60,7 @@ class Poller:
     def run(self, jobs: Iterable[Job[Any]], wait_s: float) -> None:
         """Start the jobs that are due, and wait for them, though for no longer than `wait_s`."""
         now_s = self._clock()
-        due = sorted((job for job in jobs if job.due(now_s)), key=lambda job: not job.awaited)
+        due = sorted((job for job in jobs if job.due(now_s + self._early_s)), key=lambda job: not job.awaited)
         for job in due:
             job.started_s, job.busy = now_s, True
             if self._inline:

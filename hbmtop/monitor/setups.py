@@ -85,7 +85,6 @@ class Hardware:
     """The server's GPUs."""
 
     names: frozenset[str] = frozenset()
-    count: int = 0
     mig: bool = False
     memory_clock_share: float | None = None  # of the highest, where it is set lower
 

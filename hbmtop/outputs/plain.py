@@ -18,7 +18,7 @@ _SHOWN = ("memory_used_bytes", "memory_clock_mhz", "sm_clock_mhz", "gpu_util_pct
 def render(frame: Frame) -> str:
     """Without the last line's end."""
     system = frame.system
-    ram = f"{gib(system.ram_used_bytes, 0)}/{gib(system.ram_total_bytes, 0)} GiB"
+    ram = f"{gib(system.ram_used_bytes)}/{gib(system.ram_total_bytes, 0)} GiB"
     host = f"CPU {number(system.cpu_pct, 0, '%')}  RAM {ram}"
     lines = [f"hbmtop{'  SIMULATED' if frame.meta.simulated else ''}  {frame.meta.host}  {frame.time}  {host}"]
     servers = {server.url: server for server in frame.servers}

@@ -1,0 +1,127 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.baseline import BaselineBuilder, load_baseline
+from hbmtop.predictor.accelerators import accelerator_from_values, find_accelerator
+from hbmtop.predictor.models import find_model
+from tests.rig import ON_H100, Rig
+from tests.servers import decoding
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "baseline-v1.json"
+
+
+def at(step_s, batch=64):
+    return lambda at_s: decoding(at_s, batch, step_s)
+
+
+def saved(path, *rigs):
+    builder = BaselineBuilder()
+    for rig in rigs:
+        rig.run(40)
+        for frame in rig.frames:
+            builder.add(frame)
+    builder.save(path)
+    return load_baseline(path)
+
+
+@pytest.fixture
+def baseline(tmp_path):
+    return saved(tmp_path / "b.json", Rig(metrics=at(0.025)))
+
+
+def test_a_loss_of_a_tenth_is_slow_only_with_a_baseline(baseline):
+    same = Rig(metrics=at(0.025), baseline=baseline).server(30)
+    assert (same.status, same.baseline, same.speed) == ("ok", True, pytest.approx(1, abs=0.01))
+    assert Rig(metrics=at(0.025 / 0.9), baseline=baseline).server(60).status == "slow"
+    assert Rig(metrics=at(0.025 / 0.9)).server(60).status == "ok"
+
+
+def test_a_load_unlike_the_baselines_falls_back_to_the_public_model(baseline):
+    server = Rig(metrics=at(0.02, batch=8), baseline=baseline).server(10)
+    assert (server.baseline, bool(server.expected_tokens_per_s)) == (False, True)
+
+
+def test_between_two_batches_it_lies_between(tmp_path):
+    both = saved(tmp_path / "b.json", Rig(metrics=at(0.02, 32)), Rig(metrics=at(0.04, 96)))
+    assert 56 / 0.04 < Rig(metrics=at(0.03, 56), baseline=both).server(10).expected_tokens_per_s < 56 / 0.02
+
+
+def test_it_gives_a_device_with_no_constants_its_expected_value(tmp_path):
+    values = {"name": "a CPU", "memory_gb": 2000, "achieved_bandwidth_gb_s": 9000, "achieved_tflops_fp16": 900}
+    cpu = replace(ON_H100, accelerator=accelerator_from_values(values, "cpu.json"))
+    first = Rig(cpu)
+    baseline = saved(tmp_path / "b.json", first)
+    assert first.frames[-1].servers[0].expected_tokens_per_s is None
+    assert "--save-baseline" in first.said()
+    assert Rig(cpu, baseline=baseline).server(10).expected_tokens_per_s == pytest.approx(3200, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"tp": 8}, "TP is 4 in the baseline and 8 here"),
+        ({"precision": "fp8"}, "the precision is fp16 in the baseline and fp8 here"),
+        ({"accelerator": find_accelerator("h200")}, "h100-sxm in the baseline and h200 here"),
+        ({"model": find_model("llama-2-13b")}, "llama-2-70b in the baseline and llama-2-13b here"),
+    ],
+)
+def test_a_baseline_of_something_else_is_refused_with_the_difference(baseline, change, said):
+    rig = Rig(replace(ON_H100, **change), baseline=baseline)
+    assert not rig.server(5).baseline
+    assert said in rig.said()
+
+
+def test_a_simulated_baseline_is_refused_on_a_real_box(tmp_path):
+    rig = Rig(baseline=saved(tmp_path / "b.json", Rig(simulated=True)))
+    rig.run()
+    assert "simulated" in rig.said()
+
+
+def test_an_idle_run_saves_nothing(tmp_path):
+    with pytest.raises(HbmtopError, match="No baseline was saved"):
+        saved(tmp_path / "b.json", Rig(metrics=lambda _: decoding(0)))
+    assert not list(tmp_path.iterdir())
+
+
+def test_version_1_opens_and_expects_the_step_time_that_it_stored():
+    (fit,) = (baseline := load_baseline(SAMPLE)).fits
+    (mark,) = fit.marks
+    assert (fit.setup.tp, mark.batch, mark.step_ms) == (4, 64, 24.9995)
+    server = Rig(baseline=baseline, simulated=True).server(10)
+    assert server.expected_tokens_per_s == pytest.approx(64 / 0.025, rel=0.005)
+
+
+def test_a_newer_schema_says_to_upgrade(tmp_path):
+    (tmp_path / "b.json").write_text(SAMPLE.read_text().replace('"schema": 1', '"schema": 2'))
+    with pytest.raises(HbmtopError, match=r"schema 2.*Upgrade"):
+        load_baseline(tmp_path / "b.json")
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.integers(0, 10**6), st.sampled_from([None, -1, 0, 1e308, "x", [], {}, [[]], True, "remove"]))
+def test_a_damaged_file_is_refused_or_usable(tmp_path_factory, where, value):
+    values, path = json.loads(SAMPLE.read_text()), tmp_path_factory.getbasetemp() / "damaged.json"
+    spots = list(places(values))
+    owner, key = spots[where % len(spots)]
+    owner[key] = value
+    if value == "remove":
+        del owner[key]
+    path.write_text(json.dumps(values))
+    try:
+        fit = load_baseline(path).fits[0]
+    except HbmtopError as error:
+        assert "damaged.json" in error.message
+    else:
+        assert fit.near(fit.marks[0].batch, fit.marks[0].context_tokens).speed > 0
