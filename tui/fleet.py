@@ -52,6 +52,11 @@ class _BoxViewer(Viewer):
             return cut_short(wrap(self.error, width, "critical"), 2)
         return [[("From Prometheus. A finding's figures and advice are in the exporter's log.", "dim")]]
 
+    def act(self, key: str) -> bool:
+        if key == "3":
+            self.say("The roofline needs the server's whole setup, which is not in the series. Run hbmtop on the box.")
+        return key == "3"
+
     def hints(self) -> list[tuple[str, str]]:
         return [("esc", "fleet")] if self.state.screen == "Overview" else []
 

@@ -33,7 +33,8 @@ def table(columns: Sequence[FleetColumn], rows: Sequence[Row], chosen: int, widt
         heading.append(("  ", ""))
         for at, (line, row, text) in enumerate(zip(lines, rows, texts[title], strict=True)):
             if title == "STATUS":
-                line.append(chip(cell(text, size - 2), row.severity or text))
+                label = cell(text, size - 2)
+                line.append(chip(label, row.severity) if row.severity else (f" {label} ", status_role(text)))
             else:
                 line.append((cell(text, size, right=column.right), _role(title, text, row, at == chosen)))
             line.append(("  ", ""))

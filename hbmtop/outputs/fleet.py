@@ -46,7 +46,7 @@ def _why(row: Row) -> str:
         return "no readings" if row.box.age_s is None else f"silent {duration(row.box.age_s)}"
     gpus: dict[str, list[str]] = {}
     for finding in row.findings:
-        if finding.severity != "info" and finding.code != row.status:
+        if finding.severity != "info" and (finding.code != row.status or finding.gpu is not None):
             gpus.setdefault(finding.code, []).extend([] if finding.gpu is None else [str(finding.gpu)])
     causes = ", ".join(f"{code} GPU{','.join(named)}" if named else code for code, named in gpus.items())
     return causes or ("no server" if row.server is None else "")
@@ -71,7 +71,9 @@ COLUMNS = (
 
 
 def columns_of(fleet: Fleet) -> list[FleetColumn]:
-    return [column for column in COLUMNS if column.title != "SIM" or fleet.simulated_boxes]
+    """Where all boxes are simulated, the heading says so."""
+    mixed = 0 < fleet.simulated_boxes < fleet.boxes
+    return [column for column in COLUMNS if column.title != "SIM" or mixed]
 
 
 def size(fleet: Fleet) -> str:

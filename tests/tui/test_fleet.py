@@ -9,7 +9,7 @@ from hbmtop.tui.lines import fit, line_width
 from tests.fleets import URL, box, fleet_of, full_frame
 
 HOT = Finding("thermal", "warning", 5, url=URL, message="GPU5: Heat holds the GPU's clock down.")
-BOXES = [box(f"box{at:03}", speed=0.8 + at / 500) for at in range(200)]
+BOXES = [box(f"box{at:03}", speed=0.8 + at / 500, simulated=at > 0) for at in range(200)]
 FLEET = fleet_of(box("hot", "slow", 0.5, findings=[HOT]), box("gone", stale=True), *BOXES)
 
 
