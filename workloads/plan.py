@@ -1,8 +1,9 @@
 """Lay a sweep out: which points fit, which share a server, what each should deliver and how long it will take."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError, UsageError
@@ -14,7 +15,7 @@ from hbmtop.predictor.models import Model
 from hbmtop.predictor.planning import changes_that_fit, valid_tps
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
 from hbmtop.predictor.throughput import predict
-from hbmtop.workloads.grid import AXES, Case, Grid, cases
+from hbmtop.workloads.grid import AXES, CLOCK_AXES, Case, Grid, cases
 from hbmtop.workloads.tally import point_time_s
 
 _CPU_MAX_NUM_SEQS = 128  # vLLM's default on a CPU
@@ -95,13 +96,9 @@ def what_would_fit(box: Box, step: Step) -> str:
     """Worked out only when a run is refused, since it tries many setups."""
     if step.misfit is None or step.setup is None or step.misfit.hint:
         return step.misfit.hint if step.misfit else ""
-    changes = changes_that_fit(step.setup, box.gpus_an_engine)
-    if "max_model_len" not in box.settings:
-        shorter = "--input-len and --output-len that add up to"
-        changes = [
-            change.replace("--max-model-len", shorter).replace("fits", "fit") if "-len" in change else change
-            for change in changes
-        ]
+    changes = changes_that_fit(step.setup, box.gpus_an_engine, Load(1, step.case.input_len, step.case.output_len))
+    for theirs in ("--max-model-len", "--gpu-memory-utilization"):  # vLLM's flags, which follow `--`
+        changes = [change.replace(theirs, f"-- {theirs}") for change in changes]
     return " ".join(changes) or "No single change makes it fit; try `hbmtop plan`."
 
 
@@ -119,8 +116,11 @@ def with_defaults(grid: Grid, box: Box, *, gpus_named: bool) -> Grid:
 
 def _default_tp(grid: Grid, box: Box, most: int) -> int:
     """One TP for the whole sweep, so that its points compare: the smallest whose pool holds every batch."""
-    largest = {axis: (max(grid[axis]),) for axis in ("input_len", "output_len", "batch")}
-    hardest = cases({**grid, **largest, **dict.fromkeys(("mem_clock", "sm_clock", "power_limit"), (None,))})
+    longest = box.settings.get("max_model_len") or box.model.max_len or math.inf
+    lengths = sorted(product(grid["input_len"], grid["output_len"]), key=sum)
+    input_len, output_len = ([pair for pair in lengths if sum(pair) <= longest] or lengths)[-1]
+    largest = {"input_len": (input_len,), "output_len": (output_len,), "batch": (max(grid["batch"]),)}
+    hardest = cases({**grid, **largest, **dict.fromkeys(CLOCK_AXES, (None,))})
     sizes = valid_tps(box.setup(hardest[0], hardest[0].length), most)
 
     def holds(case: Case) -> bool:

@@ -108,7 +108,7 @@ def failing():
         ({"tally": failing(), "counts": Counts(generation_tokens=0)}, "1 request failed: HTTP 500"),
         ({"strain": Strain(1.0, 0.4)}, "generator was the bottleneck"),
         ({"counts": Counts()}, "unchecked"),
-        ({"tally": waves([1]), "counts": Counts(generation_tokens=0)}, "one whole cycle"),
+        ({"tally": waves([1]), "counts": Counts(generation_tokens=0)}, "too short"),
         ({"planned": replace(PLANNED, expected_tokens_per_s=10, roof_tokens_per_s=20)}, "above the roof"),
     ],
 )

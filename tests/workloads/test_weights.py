@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.predictor.models import find_model, model_from_config
+from hbmtop.workloads import weights
+from hbmtop.workloads.weights import Weights, choose_weights, dummy_weights, locate, parse_checkpoints
+from tests.workloads.helpers import TINY_CONFIG, write_json
+
+LLAMA = "meta-llama/Llama-2-70b-hf"
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "given", "name", "flags"),
+    [
+        ("llama-2-70b", "bf16", {}, LLAMA, "--dtype bfloat16"),
+        ("llama-2-70b", "fp8", {}, LLAMA, "--quantization fp8"),
+        ("llama-2-70b", "int4", {}, "TheBloke/Llama-2-70B-AWQ", ""),
+        ("llama-2-70b", "int4", {"int4": "me/mine"}, "me/mine", ""),
+        ("TheBloke/Llama-2-70B-GPTQ", "int4", {}, "TheBloke/Llama-2-70B-GPTQ", ""),
+    ],
+)
+def test_each_precision_gets_its_checkpoint_and_flags(model, precision, given, name, flags):
+    chosen = choose_weights(find_model(model), model, precision, given)
+    assert (chosen.name, " ".join(chosen.flags)) == (name, flags)
+
+
+def test_quantized_weights_never_stand_for_16_bits(tmp_path):
+    with pytest.raises(HbmtopError, match="--checkpoint fp16="):
+        choose_weights(find_model("TheBloke/Llama-2-70B-GPTQ"), "TheBloke/Llama-2-70B-GPTQ", "fp16", {})
+    write_json(tmp_path / "config.json", TINY_CONFIG)
+    with pytest.raises(HbmtopError, match="is bf16, not int4"):
+        parse_checkpoints([f"int4={tmp_path}"])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp8", "int4"])
+def test_dummy_weights_have_the_shape_and_the_precision_asked_for(precision, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    preset = find_model("llama-2-70b")
+    dummy = dummy_weights(preset, precision)
+    weights.write_dummy_config(dummy)
+    overrides = json.loads(dummy.flags[-1]) if "--hf-overrides" in dummy.flags else {}
+    served = model_from_config(json.loads((Path(dummy.name) / "config.json").read_text()) | overrides, "served")
+    assert (served.params, served.precision) == (preset.params, precision)
+
+
+def test_the_cache_counts_only_with_every_shard_and_a_download_needs_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(weights, "download_config", lambda name: {})
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10e9))
+    with pytest.raises(HbmtopError, match=r"about 138 GB.*10 GB free"):
+        locate(Weights("me/big"), 138e9, ask_hub=True)
+    snapshot = tmp_path / "models--me--big" / "snapshots" / "abc"
+    shards = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
+    write_json(snapshot / "config.json", TINY_CONFIG)
+    write_json(snapshot / "model.safetensors.index.json", {"weight_map": dict(zip("ab", shards, strict=True))})
+    (snapshot / shards[0]).touch()
+    assert "will download" in locate(Weights("me/big"), 138e9, ask_hub=True)
+    (snapshot / shards[1]).touch()
+    assert "local cache" in locate(Weights("me/big"), 138e9, ask_hub=True)
