@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,20 +11,13 @@ import pytest
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.monitor.fleet_api import connect
+from tests.live import wait_for
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 
 
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
-
-
-def wait_for(condition, what, deadline_s=90, every_s=0.1):
-    end = time.monotonic() + deadline_s
-    while not (found := condition()):
-        assert time.monotonic() < end, f"Gave up waiting for {what}"
-        time.sleep(every_s)
-    return found
 
 
 @contextmanager
@@ -43,7 +35,7 @@ def run_prometheus(folder, config):
         return "ready to receive web requests" in text and re.search(r'Listening on" .*address=(\S+)', text)
 
     try:
-        yield f"http://{wait_for(address, 'Prometheus to start')[1]}", process
+        yield f"http://{wait_for(address)[1]}", process
     finally:
         process.kill()
         process.wait()

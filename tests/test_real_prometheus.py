@@ -8,7 +8,8 @@ from dataclasses import replace
 from hbmtop.monitor.fleet import FleetReader
 from hbmtop.monitor.fleet_api import connect
 from hbmtop.outputs.exporter import Exporter
-from tests.prometheus import DEPLOY, needs, query, run_prometheus, wait_for
+from tests.live import wait_for
+from tests.prometheus import DEPLOY, needs, query, run_prometheus
 from tests.support import mock_frames
 
 # Labels that clash with hbmtop's own, and a value that needs quoting in a query.
@@ -38,9 +39,9 @@ def dashboard_queries():
     return [target["expr"].replace("$instance", ".*") for panel in dashboard["panels"] for target in panel["targets"]]
 
 
-def eventually(read, holds, what):
+def eventually(read, holds):
     """A scrape can time out on a loaded machine, which leaves a box silent for a second."""
-    return wait_for(lambda: holds(found := read()) and found, what)
+    return wait_for(lambda: holds(found := read()) and found)
 
 
 @needs("prometheus")
@@ -56,16 +57,16 @@ def test_a_throttled_box_comes_first_and_alerts_and_a_silent_one_goes_stale(tmp_
         url, _ = stack.enter_context(run_prometheus(tmp_path, configuration(tmp_path, addresses)))
 
         alerts = {("HbmtopSlow", "hot"), ("HbmtopExporterDown", "never")}
-        wait_for(lambda: firing(url) == alerts, "the alerts")
+        wait_for(lambda: firing(url) == alerts)
         for expression in dashboard_queries():
-            wait_for(lambda expression=expression: query(url, expression), expression, 30)
+            wait_for(lambda expression=expression: query(url, expression))
 
         def rows(*flags):
             done = hbmtop("--prometheus", url, "--once", "--json", *flags)
             assert done.returncode == 0, done.stderr
             return json.loads(done.stdout)["servers"]
 
-        first, never, *others = eventually(rows, lambda found: len(found) == 7, "every server")
+        first, never, *others = eventually(rows, lambda found: len(found) == 7)
         slow = hot.servers[1]
         assert (first["instance"], first["status"], first["simulated"]) == ("hot", "slow", True)
         assert (first["host"], first["labels"]) == (hot.meta.host, {"instance": "hot", "job": "hbmtop"} | AWKWARD)
@@ -87,13 +88,12 @@ def test_a_throttled_box_comes_first_and_alerts_and_a_silent_one_goes_stale(tmp_
             later = eventually(
                 lambda: reader.history(target, frames[-1]),
                 lambda found: found and found[-1].servers == healthy.servers,
-                "the recovery",
             )
             assert later[0].elapsed_s > frames[-1].elapsed_s
             assert ("thermal", "cleared") in [(one.code, one.change) for frame in later for one in frame.events]
 
         exporters["b"].clock = lambda: 1000  # as if its readings had stopped
-        wait_for(lambda: ("HbmtopExporterDown", "b") in firing(url), "the silence")
+        wait_for(lambda: ("HbmtopExporterDown", "b") in firing(url))
         (silent,) = rows("--filter", "instance=b")
         assert (silent["status"], silent["tokens_per_s"], silent["simulated"]) == ("stale", None, True)
         assert silent["age_s"] is not None

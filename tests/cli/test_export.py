@@ -1,7 +1,6 @@
 import re
 import signal
 import subprocess
-import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -12,12 +11,12 @@ from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.http import Client
 from hbmtop.monitor.recording import Recording
 from hbmtop.outputs.exporter import Exporter
-from tests.prometheus import wait_for
+from tests.live import HBMTOP, wait_for
 
 
 @contextmanager
 def exporting(*flags, env=None):
-    command = [sys.executable, "-m", "hbmtop", "export", "--listen", "0", *map(str, flags)]
+    command = [*HBMTOP, "export", "--listen", "0", *map(str, flags)]
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = process.stderr.readline()
@@ -31,7 +30,7 @@ def exporting(*flags, env=None):
 
 def test_it_serves_and_records_on_loopback_until_it_is_stopped(tmp_path):
     with exporting("--mock", "--interval", 0.2, "--record", tmp_path / "r.csv") as (process, scrape):
-        wait_for(lambda: scrape().count("\nhbmtop_server_tokens_per_second{") == 2, "both servers' rates")
+        wait_for(lambda: scrape().count("\nhbmtop_server_tokens_per_second{") == 2)
         assert all('simulated="true"' in line for line in scrape().splitlines() if not line.startswith("#"))
         process.send_signal(signal.SIGTERM)
         assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
@@ -41,13 +40,13 @@ def test_it_serves_and_records_on_loopback_until_it_is_stopped(tmp_path):
 
 def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_other_gpus(fake_nvml):
     with exporting(env=fake_nvml.env(text="gpu2.delay_ms.*=600000")) as (_, scrape):
-        wait_for(lambda: scrape().count("\nhbmtop_gpu_memory_clock_hertz{") == 7, "the seven live GPUs")
+        wait_for(lambda: scrape().count("\nhbmtop_gpu_memory_clock_hertz{") == 7)
         assert re.search(r'hbmtop_gpu_status\{.*gpu="2",status="stale"\} 1', scrape())
 
 
 def test_with_no_driver_it_stays_up_and_says_so(fake_nvml):
     with exporting(env=fake_nvml.env("driver_not_loaded")) as (process, scrape):
-        wait_for(lambda: 'code="no_driver"' in scrape(), "the finding")
+        wait_for(lambda: 'code="no_driver"' in scrape())
         assert "warning no_driver" in process.stderr.readline()
 
 
