@@ -7,7 +7,7 @@ from typing import Any
 from hbmtop.base.errors import UsageError
 from hbmtop.base.files import parse_json
 from hbmtop.collectors.vllm_flags import parse_flags, whole_number
-from hbmtop.monitor.setups import _flag_settings
+from hbmtop.monitor.setups import flag_settings
 from hbmtop.predictor.precisions import find_precision
 from hbmtop.workloads.weights import DTYPES
 
@@ -34,7 +34,7 @@ class Extras:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _flag_settings(self.flags)
+        return flag_settings(self.flags)
 
     @property
     def engines(self) -> int:

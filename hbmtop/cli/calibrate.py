@@ -8,12 +8,12 @@ from time import perf_counter
 from typing import Annotated
 
 import psutil
-import typer
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.base.files import check_writable, write_whole
 from hbmtop.base.text import say
 from hbmtop.cli import options
+from hbmtop.cli.flags import Option
 from hbmtop.cli.sources import parse_gpus
 from hbmtop.collectors.nvml import GpuReading, read_gpus
 from hbmtop.monitor.resolve import resolve_model
@@ -29,20 +29,18 @@ _BUSY_CPU_PCT = 20
 
 
 def command(
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The accelerator file to write.")
-    ] = Path("accelerator.json"),
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The accelerator file to write.")] = Path(
+        "accelerator.json"
+    ),
     overwrite: options.Overwrite = False,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="0,1,...", help="The GPUs to measure. Default: every free one.")
-    ] = None,
+    gpus: Annotated[str | None, Option(metavar="0,1,...", help="The GPUs to measure. Default: every free one.")] = None,
     model: Annotated[
-        str, typer.Option(metavar="NAME", help="Whose weight matrices to time: a preset, a config.json or a cached id.")
+        str, Option(metavar="NAME", help="Whose weight matrices to time: a preset, a config.json or a cached id.")
     ] = "llama-2-70b",
     precision: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of those matrices: fp32, fp16, bf16, fp8 or int8.")
+        str | None, Option(metavar="NAME", help="Of those matrices: fp32, fp16, bf16, fp8 or int8.")
     ] = None,
-    tp: Annotated[int, typer.Option(metavar="N", help="Time the share of each matrix that one of N GPUs holds.")] = 1,
+    tp: Annotated[int, Option(metavar="N", help="Time the share of each matrix that one of N GPUs holds.")] = 1,
 ) -> None:
     """Measure this device's real bandwidth and FLOP/s with torch."""
     check_writable(output, overwrite=overwrite)

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 from hbmtop.base.errors import UsageError
 from hbmtop.cli import options
+from hbmtop.cli.flags import Exit, Option
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.collectors.nvml import NO_ANSWER
 from hbmtop.monitor.frame import Frame
@@ -25,12 +24,12 @@ def command(
     scenario: options.Scenario = None,
     duration: Annotated[
         float | None,
-        typer.Option(
+        Option(
             metavar="S",
             help=f"Sample for this long. Default: {_USUAL_S:g} s, or up to {_LONGEST_S:g} while a fault is suspected.",
         ),
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the last frame as JSON, with exit_status.")] = False,
+    json: Annotated[bool, Option("--json", help="Print the last frame as JSON, with exit_status.")] = False,
     model: options.ModelOpt = None,
     precision: options.PrecisionOpt = None,
     gpus: options.GpusOpt = None,
@@ -58,7 +57,7 @@ def command(
         frame = _sample(monitor, duration)
         result = outcome(frame, monitor.judge.suspected)
     print(json_line(frame, exit_status=result.exit_status) if json else render(frame, result))
-    raise typer.Exit(result.exit_status)
+    raise Exit(result.exit_status)
 
 
 def _sample(monitor: Monitor, duration_s: float | None) -> Frame:

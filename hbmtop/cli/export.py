@@ -3,12 +3,11 @@
 from contextlib import suppress
 from typing import Annotated
 
-import typer
-
 from hbmtop.base.errors import HbmtopError
 from hbmtop.base.files import check_writable
 from hbmtop.base.text import say
 from hbmtop.cli import options
+from hbmtop.cli.flags import Option
 from hbmtop.cli.live import open_recorder, stop_on_signals
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.monitor.frame import Frame
@@ -19,7 +18,7 @@ from hbmtop.outputs.verdict import sentence
 
 def command(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics; 0.0.0.0:PORT for every interface.")
+        str, Option(metavar="HOST:PORT", help="Where to serve /metrics; 0.0.0.0:PORT for every interface.")
     ] = DEFAULT_ADDRESS,
     url: options.Url = None,
     mock: options.Mock = False,

@@ -93,13 +93,9 @@ def print_frames(frames: Iterator[Frame], view: View, controls: Controls) -> Non
         return
     from hbmtop.outputs.json_lines import json_line
 
-    held: Frame | None = None  # only the end tells which frame is the last, so a run's frames come one tick late
     for frame in frames:
-        if shown := held if controls.summary else frame:
-            _write(json_line(shown))
-        held = frame
-    if held and controls.summary:
-        _write(json_line(held, summary=controls.summary()))
+        summary = controls.summary() if controls.summary else None
+        _write(json_line(frame, summary=summary) if summary else json_line(frame))
 
 
 def _write(text: str) -> None:

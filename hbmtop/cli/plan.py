@@ -5,11 +5,10 @@ import math
 from dataclasses import replace
 from typing import Annotated
 
-import typer
-
 from hbmtop.base import limits
 from hbmtop.base.errors import UsageError
 from hbmtop.cli import questions
+from hbmtop.cli.flags import Option
 from hbmtop.cli.questions import combinations, parse_lists, print_lines, refuse_lists, text_option
 from hbmtop.outputs.cases import Resolver
 from hbmtop.outputs.layouts import Plan, plan_values, render_plan
@@ -21,7 +20,7 @@ from hbmtop.predictor.setup import Load
 def command(
     model: questions.ModelText = None,
     accelerator: questions.AcceleratorText = None,
-    count: Annotated[int, typer.Option(metavar="N", min=1, max=limits.DEVICES, help="Devices in the box.")] = 8,
+    count: Annotated[int, Option(metavar="N", min=1, max=limits.DEVICES, help="Devices in the box.")] = 8,
     input_len: questions.InputLen = None,
     output_len: questions.OutputLen = None,
     tpot_ms: Annotated[float | None, text_option("MS", "The longest mean time a token that a user may see.")] = None,
@@ -33,7 +32,7 @@ def command(
     gpu_memory_utilization: questions.Utilization = None,
     max_model_len: questions.MaxModelLen = None,
     max_num_seqs: questions.MaxNumSeqs = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Rank the layouts and precisions of a box, and name the limit that binds each.
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from hbmtop.base.errors import UsageError
 from hbmtop.base.tables import open_table
 from hbmtop.base.text import say
 from hbmtop.cli import questions
+from hbmtop.cli.flags import Option
 from hbmtop.cli.questions import combinations, parse_lists, print_lines, refuse_lists, text_option
 from hbmtop.outputs.cases import NUMERIC_COLUMNS, Resolver, write_answers
 from hbmtop.outputs.explanation import explain as explanation
@@ -44,14 +43,14 @@ def command(
     max_model_len: questions.MaxModelLen = None,
     max_num_seqs: questions.MaxNumSeqs = None,
     max_num_batched_tokens: Annotated[Text, text_option("N", "As in vLLM. Default: its own for the GPU.")] = None,
-    eager: Annotated[bool, typer.Option("--eager", help="No CUDA graphs, as with vLLM's --enforce-eager.")] = False,
+    eager: Annotated[bool, Option("--eager", help="No CUDA graphs, as with vLLM's --enforce-eager.")] = False,
     mode: Annotated[Text, text_option("MODE", "closed (the default), static, saturated or steady.")] = None,
     input_len: questions.InputLen = None,
     output_len: questions.OutputLen = None,
     batch: Annotated[Text, text_option("N", "Requests in flight. Default: 1.")] = None,
     cases: Annotated[Path | None, text_option("FILE.csv", "Answer each row; flags fill its empty cells.")] = None,
-    explain: Annotated[bool, typer.Option("--explain", help="Print the arithmetic, term by term.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Print the arithmetic, term by term.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
     """Say what fits and how fast it should run, with no GPU.
 

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Annotated, Any
 
-import typer
-
 from hbmtop.base import limits
 from hbmtop.base.errors import UsageError
 from hbmtop.base.text import inert
+from hbmtop.cli.flags import Option
 from hbmtop.predictor.cases import INPUTS
 from hbmtop.predictor.setup import flag
 
@@ -21,7 +20,7 @@ _ASCII = str.maketrans({"×": "x", "µ": "u", "█": "#", "░": "+", "·": "."}
 
 
 def text_option(metavar: str, about: str) -> Any:
-    return typer.Option(metavar=metavar, help=about, show_default=False)
+    return Option(metavar=metavar, help=about)
 
 
 ModelText = Annotated[

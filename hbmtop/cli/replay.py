@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from hbmtop.base.text import say
 from hbmtop.cli import options
+from hbmtop.cli.flags import Argument
 from hbmtop.cli.live import View, print_frames, stop_on_signals
 from hbmtop.monitor.controls import Controls
 from hbmtop.monitor.recording import Recording
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A recording, gzipped or not; - is standard input.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A recording, gzipped or not; - is standard input.")],
     plain: options.Plain = False,
     json: options.Json = False,
     ascii: options.Ascii = False,

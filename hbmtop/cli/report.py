@@ -6,25 +6,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.base.files import check_writable, write_whole
 from hbmtop.base.text import inert, say
+from hbmtop.cli.flags import Argument, Option
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A recording; it may be gzipped.")],
-    other: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="A second one, to compare with the first.")
-    ] = None,
+    file: Annotated[Path, Argument(metavar="FILE", help="A recording; it may be gzipped.")],
+    other: Annotated[Path | None, Argument(metavar="FILE", help="A second one, to compare with the first.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The page. Default: beside the recording.")
+        Path | None, Option("--output", "-o", metavar="FILE", help="The page. Default: beside the recording.")
     ] = None,
     summary_csv: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write one row for each point of a run.")
+        Path | None, Option(metavar="FILE", help="Also write one row for each point of a run.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those files if they exist.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files if they exist.")] = False,
 ) -> None:
     """Write one HTML page with plots from a recording; two are compared."""
     paths = [file, other] if other else [file]

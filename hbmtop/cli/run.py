@@ -3,19 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from hbmtop.cli import options
+from hbmtop.cli.flags import Argument, Option
 from hbmtop.cli.live import View
 from hbmtop.workloads.results import DEFAULT_MAX_SLOWDOWN_PCT
 
 
 def _text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
+    return Option(metavar=metavar, help=help)
 
 
 def _switch(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
+    return Option(name, help=help)
 
 
 def command(
@@ -35,9 +34,9 @@ def command(
     cpu_offload_gb: Annotated[str | None, _text("LIST", "GiB of weights a GPU to keep in host memory.")] = None,
     duration: Annotated[
         float | None,
-        typer.Option(
+        Option(
             metavar="S",
-            callback=options._duration,
+            callback=options.positive_seconds,
             help="Seconds of load for each point. Default: until its rate is steady; one point on screen, until q.",
         ),
     ] = None,
@@ -61,7 +60,7 @@ def command(
         bool, _switch("--allow-clock-changes", "Let those three change the run's GPUs until it ends. Needs root.")
     ] = False,
     max_slowdown: Annotated[
-        str, typer.Option(metavar="PERCENT", help="The speed that the setting of least energy may give up.")
+        str, Option(metavar="PERCENT", help="The speed that the setting of least energy may give up.")
     ] = f"{DEFAULT_MAX_SLOWDOWN_PCT:g}",
     record: options.Record = None,
     overwrite: options.Overwrite = False,
@@ -73,7 +72,7 @@ def command(
     json: options.Json = False,
     ascii: options.Ascii = False,
     no_gpm: options.NoGpm = False,
-    vllm_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- VLLM FLAGS]", hidden=True)] = None,
+    vllm_flags: Annotated[list[str] | None, Argument()] = None,
 ) -> None:
     """Start vLLM, hold a batch of requests in flight, and show what it delivers.
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import typer
-
 from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.cli.flags import Exit
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.monitor.baseline import load_baseline
 from hbmtop.monitor.frame import Finding, Frame
@@ -69,7 +68,7 @@ def _open_mock(scenario: str | None, real_servers: bool, virtual: bool) -> "Mock
 
     if scenario == "list":
         print("\n".join(f"{name:<22} {each.about}" for name, each in SCENARIOS.items()))
-        raise typer.Exit
+        raise Exit
     return MockBox(scenario or (None if real_servers else "healthy"), virtual=virtual and not real_servers)
 
 

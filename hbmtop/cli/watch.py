@@ -2,11 +2,10 @@
 
 from typing import Annotated
 
-import typer
-
 from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.base.files import check_writable
 from hbmtop.cli import options
+from hbmtop.cli.flags import Option
 from hbmtop.cli.live import View, open_recorder, show
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.collectors.nvml import NO_ANSWER
@@ -37,10 +36,10 @@ def command(
     baseline: options.BaselineOpt = None,
     no_gpm: options.NoGpm = False,
     prometheus: Annotated[
-        str | None, typer.Option(metavar="URL", help="Watch a fleet, through the Prometheus that scrapes it.")
+        str | None, Option(metavar="URL", help="Watch a fleet, through the Prometheus that scrapes it.")
     ] = None,
     filter: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="With --prometheus, show only rows that hold this text.")
+        str | None, Option(metavar="TEXT", help="With --prometheus, show only rows that hold this text.")
     ] = None,
 ) -> None:
     """Watch GPUs and vLLM servers beside what they should deliver."""

@@ -28,4 +28,4 @@ class Controls:
     save_history: Callable[[Sequence[Frame]], str] | None = None
     change_batch: Callable[[int], str] | None = None  # +1 doubles, -1 halves
     progress: Callable[[], Progress] | None = None
-    summary: Callable[[], dict[str, Any]] | None = None  # called once, at the end, for the last JSON frame
+    summary: Callable[[], dict[str, Any]] | None = None  # empty until the frame just shown is the last

@@ -123,7 +123,7 @@ def derive(target: Target, seen: Inspection, hardware: Hardware, engines: int, l
         unknown.append(HbmtopError("The server's tensor-parallel size is unknown.", "Pass --tp."))
     if not (model and precision and accelerator and tp):
         return Derived(None, precision, tp, tuple(unknown))
-    settings: dict[str, Any] = _flag_settings(seen.flags or {}) | {"tp": tp}
+    settings: dict[str, Any] = flag_settings(seen.flags or {}) | {"tp": tp}
     if hardware.memory_clock_share and accelerator.mem_clock_mhz:
         settings["mem_clock_mhz"] = round(accelerator.mem_clock_mhz * hardware.memory_clock_share)
     given = {name: value for name, value in target.settings.items() if value is not None}
@@ -169,7 +169,7 @@ def _tp(target: Target, flags: Mapping[str, str] | None, engines: int) -> int | 
     return len(gpus) // engines if gpus and len(gpus) % engines == 0 else None
 
 
-def _flag_settings(flags: Mapping[str, str]) -> dict[str, Any]:
+def flag_settings(flags: Mapping[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "pp": whole_number(flags.get("pipeline-parallel-size")),
         "kv_dtype": flags.get("kv-cache-dtype"),

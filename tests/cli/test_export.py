@@ -4,9 +4,8 @@ import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
-import typer
 
-from hbmtop.cli.main import build_app
+from hbmtop.cli.main import command_parser
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.http import Client
 from hbmtop.monitor.recording import Recording
@@ -61,8 +60,7 @@ def test_a_port_in_use_costs_no_recording(hbmtop, tmp_path):
 
 @pytest.fixture
 def flags():
-    commands = typer.main.get_command(build_app(("watch", "export"))).commands
-    return {name: {parameter.opts[0] for parameter in command.params} for name, command in commands.items()}
+    return {name: set(command_parser(name).flags) for name in ("watch", "export")}
 
 
 def test_it_takes_every_flag_of_watch_that_is_not_about_the_screen(flags):
