@@ -99,7 +99,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{word[:100]!r} is not a flag, and no further argument is taken")
         name = word.partition("=")[0][:100]
         near = get_close_matches(name, self.flags, 1, 0.7)
-        hint = f"; did you mean {near[0]}" if near else "; vLLM's own go after --" if self.rest else ""
+        hint = f"; the nearest is {near[0]}" if near else "; vLLM's own go after --" if self.rest else ""
         self.error(f"there is no flag {name}{hint}")
 
 

@@ -1,26 +1,25 @@
-"""Make a monitor from the flags that say what to watch."""
+"""Make a monitor from the flags that say what to watch. What only some flags need is imported when they are given."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.cli.flags import Exit
 from hbmtop.collectors.endpoint import Endpoint
-from hbmtop.monitor.baseline import load_baseline
 from hbmtop.monitor.frame import Finding, Frame
 from hbmtop.monitor.monitor import Monitor
-from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
 from hbmtop.monitor.sources import Sources
 from hbmtop.monitor.target import Target
-from hbmtop.predictor.precisions import precision_name
 from hbmtop.workloads import leftovers
 
 if TYPE_CHECKING:
     from hbmtop.mock.box import MockBox
+    from hbmtop.monitor.baseline import Baseline
 
 
 def parse_gpus(text: str) -> tuple[int, ...]:
@@ -36,13 +35,24 @@ def parse_gpus(text: str) -> tuple[int, ...]:
     return tuple(sorted(indexes))
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "model": lambda text: resolve_model(text, download=False),
-    "precision": precision_name,
-    "gpus": parse_gpus,
-    "accelerator": resolve_accelerator,
-    "tp": int,
-}
+def _read(flag: str, text: Any) -> Any:
+    from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
+    from hbmtop.predictor.precisions import precision_name
+
+    readers: dict[str, Callable[[Any], Any]] = {
+        "model": partial(resolve_model, download=False),
+        "precision": precision_name,
+        "gpus": parse_gpus,
+        "accelerator": resolve_accelerator,
+        "tp": int,
+    }
+    return readers[flag](text)
+
+
+def _read_baseline(path: Path) -> "Baseline":
+    from hbmtop.monitor.baseline import load_baseline
+
+    return load_baseline(path)
 
 
 def _targets(urls: Sequence[str], given: dict[str, Sequence[Any] | None]) -> list[Target]:
@@ -57,7 +67,7 @@ def _targets(urls: Sequence[str], given: dict[str, Sequence[Any] | None]) -> lis
                 f"--{name} is given {len(texts)} times, and --url {len(urls)}.",
                 "Give it once for all servers, or once for each --url.",
             )
-        if values := [_READERS[name](text) for text in texts or ()]:
+        if values := [_read(name, text) for text in texts or ()]:
             targets = [replace(one, **{name: values[at % len(values)]}) for at, one in enumerate(targets)]
     return targets
 
@@ -93,7 +103,7 @@ def open_monitor(
         raise UsageError("--scenario is for the simulated box.", "Add --mock.")
     given = {"model": model, "precision": precision, "gpus": gpus, "accelerator": accelerator, "tp": tp}
     targets = _targets(url or (), given)
-    saved = load_baseline(baseline) if baseline else None
+    saved = _read_baseline(baseline) if baseline else None
     with ExitStack() as stack:
         box = stack.enter_context(_open_mock(scenario, bool(url), settled)) if mock or scenario else None
         monitor = Monitor(

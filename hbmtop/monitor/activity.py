@@ -5,8 +5,9 @@ from typing import Any
 from hbmtop.collectors.vllm import ServerReading
 from hbmtop.monitor.baseline import Fit
 from hbmtop.monitor.expectation import Expectation, expect
+from hbmtop.monitor.figures import ratio
 from hbmtop.monitor.headroom import kv_values, seconds_until_full
-from hbmtop.monitor.rates import Rates, ratio
+from hbmtop.monitor.rates import Rates
 from hbmtop.monitor.speed import EngineMeter, Work, total
 from hbmtop.predictor.setup import Setup
 

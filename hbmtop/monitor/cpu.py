@@ -6,8 +6,8 @@ from typing import Any
 
 from hbmtop.collectors import host
 from hbmtop.collectors.processes import Usage
+from hbmtop.monitor.figures import ratio, rounded
 from hbmtop.monitor.frame import System
-from hbmtop.monitor.rates import ratio, rounded
 
 _CLOCK_EVERY_S = 10.0
 _USAGE_READINGS = 4

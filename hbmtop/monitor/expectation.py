@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hbmtop.monitor.baseline import Fit
-from hbmtop.monitor.rates import ratio, rounded
+from hbmtop.monitor.figures import ratio, rounded
 from hbmtop.monitor.speed import EngineMeter, Work, total
 from hbmtop.predictor.ranges import Range, expected_range, slow_below
 from hbmtop.predictor.setup import Setup

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.monitor.frame import Finding
-from hbmtop.predictor.setup import Setup
+
+if TYPE_CHECKING:
+    from hbmtop.predictor.setup import Setup
 
 
 @dataclass(frozen=True, slots=True)
 class ServerFacts:
-    setup: Setup | None = None  # of one engine, with the pool, memory clock and speculation that were read live
+    setup: "Setup | None" = None  # of one engine, with the pool, memory clock and speculation that were read live
     unknown: tuple[HbmtopError, ...] = ()  # why there is no expected value, each with the flag that supplies it
     error: HbmtopError | None = None  # why the last scrape failed, or held no engine's metrics
     pids: frozenset[int] = frozenset()  # empty where the server's processes cannot be seen

@@ -4,28 +4,27 @@ import socket
 from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hbmtop import __version__
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.discovery import Discovery
 from hbmtop.collectors.processes import LocalServer
 from hbmtop.collectors.vllm_flags import flags_text
-from hbmtop.monitor.baseline import Baseline
 from hbmtop.monitor.cpu import HostMeter
 from hbmtop.monitor.facts import Facts
-from hbmtop.monitor.frame import Event, Finding, Frame, Gpu, Meta, Server, System
+from hbmtop.monitor.frame import Event, Finding, Frame, Gpu, Meta, System
 from hbmtop.monitor.gpus import GpuWatch
 from hbmtop.monitor.judge import Judge
-from hbmtop.monitor.placement import memory_split
 from hbmtop.monitor.point import Point
 from hbmtop.monitor.polling import Job, Poller
-from hbmtop.monitor.rates import ratio
 from hbmtop.monitor.roster import Roster
-from hbmtop.monitor.servers import ServerWatch
 from hbmtop.monitor.sources import Sources
 from hbmtop.monitor.target import Target
-from hbmtop.predictor.setup import setup_to_dict
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.baseline import Baseline
+    from hbmtop.monitor.servers import ServerWatch
 
 _SCAN_EVERY_S, _SCAN_SOON_S = 5.0, 1.0
 _FIRST_WAIT_S = 0.6
@@ -42,19 +41,17 @@ class Monitor:
         *,
         discover: bool = True,
         interval_s: float = 1.0,
-        baseline: Baseline | None = None,
+        baseline: "Baseline | None" = None,
         gpm: bool = True,
         for_found: Target = Target(""),  # noqa: B008 (frozen)
     ) -> None:
         self.interval_s, self.sources = interval_s, sources
-        self._processes = processes = sources.processes or Discovery()
+        self._processes, self._baseline = sources.processes or Discovery(), baseline
         self._poller = Poller(sources.clock, inline=sources.inline, early_s=min(0.45, interval_s * 0.45))
         self._gpus = GpuWatch(sources.nvml, sources.clock, stale_s=1 + 1.5 * max(1.0, interval_s), gpm=gpm)
-        self._roster = Roster(
-            lambda target: ServerWatch(target, sources, processes, baseline), for_found if discover else None
-        )
+        self._roster = Roster(self._watch, for_found if discover else None)
         self._roster.set_targets(targets)
-        self._scan = Job(processes.scan, _SCAN_EVERY_S)
+        self._scan = Job(self._processes.scan, _SCAN_EVERY_S)
         self._host = Job(HostMeter(sources.clock).read, 1.0)
         self._local: list[LocalServer] = []
         self._system = System()
@@ -66,6 +63,11 @@ class Monitor:
         self._run: dict[str, Any] | None = None
         self._meta: tuple[Any, Meta] = (None, Meta())
         self._ticks, self._started_s = 0, 0.0
+
+    def _watch(self, target: Target) -> "ServerWatch":
+        from hbmtop.monitor.servers import ServerWatch  # HTTP and the predictor are a third of the start-up time
+
+        return ServerWatch(target, self.sources, self._processes, self._baseline)
 
     def set_targets(self, targets: Sequence[Target]) -> None:
         self._new_targets.append(tuple(targets))
@@ -103,7 +105,11 @@ class Monitor:
         gpus = self._gpus.collect(now_s, self._processes.name)
         rows = [watch.row(now_s, 3 + max(1.0, 1.5 * self.interval_s), gpus) for watch in watches]
         servers = tuple(server for server, _ in rows)
-        _place_servers(gpus, watches, servers)
+        for watch, server in zip(watches, servers, strict=True):
+            watch.mark_gpus(server, gpus)
+        if all(server.gpus or server.status == "down" for server in servers):  # else the memory may be a server's
+            for gpu in (gpu for gpu in gpus if "url" not in gpu):
+                gpu["other_bytes"] = gpu.get("memory_used_bytes")
         frame = Frame(
             datetime.fromtimestamp(self.sources.wall(), timezone.utc).isoformat("T", "milliseconds")[:-6] + "Z",
             self._ticks,
@@ -141,9 +147,9 @@ class Monitor:
             roster.match(self._local, clock())
         self._poller.run([job for watch in roster.watches for job in watch.inspection_jobs()], wait_s * 0.4)
 
-    def _current_meta(self, watches: Sequence[ServerWatch]) -> Meta:
+    def _current_meta(self, watches: Sequence["ServerWatch"]) -> Meta:
         """The same object for as long as nothing in it changes."""
-        setups = {watch.url: watch.derived.setup for watch in watches if watch.derived.setup}
+        setups = {watch.url: watch.stored_setup for watch in watches if watch.stored_setup}
         flags = {watch.url: watch.inspection.flags for watch in watches if watch.inspection.flags}
         inputs = setups, flags, self._gpus.driver_version, self._run
         if inputs != self._meta[0]:
@@ -153,7 +159,7 @@ class Monitor:
                 hbmtop_version=__version__,
                 driver_version=self._gpus.driver_version,
                 interval_s=float(self.interval_s),
-                setups={url: setup_to_dict(setup) for url, setup in setups.items()},
+                setups=setups,
                 flags={url: flags_text(each) for url, each in flags.items()},
                 run=self._run,
             )
@@ -172,18 +178,3 @@ class Monitor:
 
 def _notice(code: str, severity: str, error: HbmtopError, url: str | None = None) -> Finding:
     return Finding(code, severity, url=url, message=error.message, advice=error.hint)
-
-
-def _place_servers(gpus: list[dict[str, Any]], watches: Sequence[ServerWatch], servers: Sequence[Server]) -> None:
-    """Add to each GPU's values its server, and what fills its memory."""
-    for watch, server in zip(watches, servers, strict=True):
-        kv_share = ratio(server.kv_used_tokens, server.kv_capacity_tokens)
-        dram_pct = watch.activity.expectation.dram_pct if watch.activity and server.engines else None
-        for gpu in (gpus[index] for index in server.gpus if index < len(gpus) and "url" not in gpus[index]):
-            gpu["url"] = server.url
-            if "status" not in gpu:
-                gpu |= memory_split(gpu, watch.pids, watch.derived.setup, kv_share) | {"dram_estimate_pct": dram_pct}
-    if all(server.gpus or server.status == "down" for server in servers):  # else the memory may be a server's
-        for gpu in gpus:
-            if "url" not in gpu:
-                gpu["other_bytes"] = gpu.get("memory_used_bytes")

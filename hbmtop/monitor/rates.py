@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hbmtop.collectors.vllm_metrics import EngineReading
+from hbmtop.monitor.figures import ratio, rounded
 from hbmtop.monitor.speed import WINDOW_S
 
 _RAW = (
@@ -22,15 +23,6 @@ _RAW = (
 _RAW_SECONDS = ("ttft_sum_s", "itl_sum_s")
 _TOTALS = (*_RAW, *_RAW_SECONDS, "drafts", "draft_tokens", "accepted_tokens")
 _SHORTEST_S = 0.5
-
-
-def rounded(value: float | None, digits: int = 2) -> float | None:
-    """Frames hold rounded values, so that a recording gives back exactly what was seen."""
-    return None if value is None else round(float(value), digits)
-
-
-def ratio(amount: float | None, per: float | None, factor: float = 1.0) -> float | None:
-    return None if amount is None or not per else amount / per * factor
 
 
 class Rates:

@@ -1,13 +1,18 @@
 """Which servers are watched: those that the user named, and those found among the local processes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.processes import LocalServer
-from hbmtop.monitor.servers import ServerWatch
 from hbmtop.monitor.target import Target
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.servers import ServerWatch
 
 _FORGET_AFTER_S = 3600.0
 _SAME_START_S = 0.005  # start times are in clock ticks of 10 ms

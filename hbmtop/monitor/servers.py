@@ -14,13 +14,15 @@ from hbmtop.monitor.activity import Activity, life_of
 from hbmtop.monitor.baseline import Baseline, Fit
 from hbmtop.monitor.cpu import UsageMeter
 from hbmtop.monitor.facts import ServerFacts
+from hbmtop.monitor.figures import ratio
 from hbmtop.monitor.frame import Server
-from hbmtop.monitor.placement import GpuValues, gpus_of, hardware_of
+from hbmtop.monitor.placement import GpuValues, gpus_of, hardware_of, memory_split
 from hbmtop.monitor.polling import Job
 from hbmtop.monitor.setups import Derived, Hardware, Inspection, derive, inspect, live_settings
 from hbmtop.monitor.sources import Sources
 from hbmtop.monitor.speed import WINDOW_S
 from hbmtop.monitor.target import Target
+from hbmtop.predictor.setup import setup_to_dict
 from hbmtop.predictor.step import step_model
 
 _TIMEOUT_S = 5.0
@@ -45,6 +47,7 @@ class ServerWatch:
         self.gpus: tuple[int, ...] = ()
         self.reading: ServerReading | None = None
         self.derived = Derived()
+        self.stored_setup: dict[str, Any] | None = None
         self.inspection = Inspection()
         self.refusal: HbmtopError | None = None  # of the baseline
         self.activity: Activity | None = None
@@ -133,6 +136,15 @@ class ServerWatch:
         )
         return server, self._facts(server, error, activity, restarted)
 
+    def mark_gpus(self, row: Server, gpus: list[dict[str, Any]]) -> None:
+        """Add to the values of its GPUs their server, and what fills their memory."""
+        kv_share = ratio(row.kv_used_tokens, row.kv_capacity_tokens)
+        dram_pct = self.activity.expectation.dram_pct if self.activity and row.engines else None
+        for gpu in (gpus[index] for index in self.gpus if index < len(gpus) and "url" not in gpus[index]):
+            gpu["url"] = self.url
+            if "status" not in gpu:
+                gpu |= memory_split(gpu, self.pids, self.derived.setup, kv_share) | {"dram_estimate_pct": dram_pct}
+
     def _state(self, reading: ServerReading, age_s: float | None, stale_s: float) -> tuple[str, HbmtopError | None]:
         error = reading.error if self.local or self.named else _ENDED
         if isinstance(error, HttpError) or error is _NO_REPLY_YET:
@@ -153,6 +165,7 @@ class ServerWatch:
             return
         self._derived_from = inputs, reading.models
         self.derived = derive(*inputs) if reading.models == 1 else Derived(unknown=(_SEVERAL,))
+        self.stored_setup = setup_to_dict(self.derived.setup) if self.derived.setup else None
         self._fit = self.refusal = None
         if self._baseline and self.derived.setup:
             try:
