@@ -8,8 +8,8 @@ Constants = Mapping[str, float]
 
 TABLE_PATH = Path(__file__).parent / "data" / "constants.csv"
 
-# Families that share constants. Any other takes Hopper's, and is marked as extrapolated.
-_FITTED_FAMILY = {"ampere": "ampere", "ada": "ampere", "instinct": "instinct", "gaudi": "gaudi"}
+# Families that take another's constants. One that is not known takes Hopper's, and is marked as extrapolated.
+_ALIKE = {"ada": "ampere", "blackwell": "hopper"}
 
 
 def read_table() -> list[dict[str, str]]:
@@ -17,8 +17,9 @@ def read_table() -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def fitted_family(family: str | None) -> str:
-    return _FITTED_FAMILY.get(family or "", "hopper")
+def of_family(constants: Constants, family: str | None, quantity: str) -> float:
+    names = (f"{one}_{quantity}" for one in (family, _ALIKE.get(family or ""), "hopper"))
+    return constants[next(name for name in names if name in constants)]
 
 
 FITTED: Constants = {row["name"]: float(row["value"]) for row in read_table()}

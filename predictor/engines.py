@@ -37,4 +37,4 @@ def generation(engine: str, version: str | None) -> str:
     """The prefix of the engine's overhead constants."""
     if engine == "vllm":
         return "v1" if version_number(version) >= V1_ENGINE else "v0"
-    return "trtllm" if engine in MEASURED_ENGINES else "v0"
+    return "trtllm" if engine in MEASURED_ENGINES else "v1"

@@ -6,15 +6,20 @@ from functools import lru_cache
 
 from hbmtop.base.units import GIB, gib
 from hbmtop.predictor.constants import FITTED, Constants
-from hbmtop.predictor.engines import COUNTS_GRAPHS, SIZES_FROM_FREE_MEMORY, default_utilization, version_number
+from hbmtop.predictor.engines import (
+    COUNTS_GRAPHS,
+    SIZES_FROM_FREE_MEMORY,
+    V1_ENGINE,
+    default_utilization,
+    version_number,
+)
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
 
 # Llama 3.1 8B on vLLM 0.32, with graphs against eager: github.com/ShawnNotFound/kvplan, docs/validation.md
 _GRAPHS_BYTES = 0.68 * GIB
-_CONTEXT_BYTES = 0.5 * GIB  # the CUDA context, which a pool sized from free memory cannot have
-# Start-up logs show from half to 2.3 times the predicted reserve.
-_RESERVE_SPREAD = (0.5, 2.3)
+_CONTEXT_BYTES = 0.5 * GIB  # the CUDA context, where the engine goes by free memory
+_RESERVE_SPREAD = (0.5, 2.5)  # the reserve changes much between versions; this gives the pool's range
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +96,13 @@ def _reserve_bytes(setup: Setup, constants: Constants) -> tuple[float, float]:
         return peak, peak
     # From Hopper on, NCCL adds buffers for reducing inside the switch.
     buffers = "hopper_tp_buffers_gib" if device.family in ("hopper", "blackwell") else "other_tp_buffers_gib"
-    graphs = setup.engine == "vllm" and not setup.eager and version_number(setup.engine_version) >= COUNTS_GRAPHS
-    return peak, peak + constants[buffers] * GIB * (setup.tp > 1) + _GRAPHS_BYTES * graphs
+    reserve = peak + constants[buffers] * GIB * (setup.tp > 1)
+    if setup.engine == "vllm":
+        version = version_number(setup.engine_version)
+        reserve += _CONTEXT_BYTES * (version < V1_ENGINE) + _GRAPHS_BYTES * (
+            version >= COUNTS_GRAPHS and not setup.eager
+        )
+    return peak, reserve
 
 
 def _budget_bytes(setup: Setup, taken: float, peak: float) -> float:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hbmtop.predictor.accelerators import Accelerator
-from hbmtop.predictor.constants import Constants, fitted_family
+from hbmtop.predictor.constants import Constants, of_family
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.setup import Setup
 
@@ -77,7 +77,7 @@ def _flops(device: Accelerator, arithmetic: str, constants: Constants) -> tuple[
     if achieved:
         return rated * 1e12, min(rated, achieved) * 1e12
     plain, achieved_plain = _tflops(device, "fp16")
-    share = constants[f"{fitted_family(device.family)}_matmul_share"]
+    share = of_family(constants, device.family, "matmul_share")
     if plain and achieved_plain:
         share = min(1.0, achieved_plain / plain)
     if arithmetic == "fp32":
@@ -89,7 +89,7 @@ def _flops(device: Accelerator, arithmetic: str, constants: Constants) -> tuple[
 def device_rates(setup: Setup, constants: Constants) -> Rates:
     device, arithmetic, weight_only = setup.accelerator, arithmetic_of(setup), is_weight_only(setup)
     rated_gb_s = device.bandwidth_gb_s or device.achieved_bandwidth_gb_s or math.inf
-    gb_s = device.achieved_bandwidth_gb_s or rated_gb_s * constants[f"{fitted_family(device.family)}_bandwidth_share"]
+    gb_s = device.achieved_bandwidth_gb_s or rated_gb_s * of_family(constants, device.family, "bandwidth_share")
     rated_flops, flops = _flops(device, arithmetic, constants)
     plain_flops = flops if arithmetic == "fp32" else min(rated_flops, _flops(device, "fp16", constants)[1])
     tensor_speed = _sm_speed(setup, device.rated_sm_clock_mhz or device.sm_clock_max_mhz)

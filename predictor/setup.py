@@ -108,10 +108,19 @@ class Setup:
         return self.tp * self.pp
 
     @property
-    def kv_value_bytes(self) -> float:
+    def kv_precision(self) -> str:
+        """`kv_dtype`, or else the engine's default."""
         if self.kv_dtype:
-            return PRECISIONS[self.kv_dtype].cache_bytes
-        return PRECISIONS[self.precision].plain_bytes
+            return self.kv_dtype
+        if PRECISIONS[self.precision].weight_bytes >= 2:
+            return self.precision
+        if self.precision in ("fp8", "fp4") and self.engine not in ("vllm", "sglang"):
+            return "fp8"  # the quantizers of TensorRT-LLM and of Gaudi take in the cache as well
+        return "fp16" if self.model.precision == "fp16" else "bf16"
+
+    @property
+    def kv_value_bytes(self) -> float:
+        return PRECISIONS[self.kv_precision].cache_bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,8 @@ from hbmtop.predictor.setup import Setup
 # With this power, latency and wire time join into vLLM's measured all-reduce from 16 KiB to 64 MiB.
 ALLREDUCE_POWER = 0.7
 UNPACK_POWER = 4  # reading and unpacking are pipelined, so the slower one nearly decides
+# An estimate: some 16 operations a layer, each at the 25 µs that an all-reduce takes without CUDA graphs.
+_EAGER_LAYER_S = 400e-6
 
 
 class StepTime(NamedTuple):
@@ -103,9 +105,10 @@ class StepModel:
         engine = generation(setup.engine, setup.engine_version)
         factor = constants["instinct_layer_factor"] if setup.accelerator.family == "instinct" else 1
         self.layer_s = constants[f"{engine}_layer_us"] * 1e-6 * factor / self.rates.sm_speed
-        self.host_s = constants[f"{engine}_step_ms"] * 1e-3
+        self.host_s = constants["step_ms"] * 1e-3
         self.sequence_s = constants[f"{engine}_sequence_us"] * 1e-6
-        self.launch_s = constants["eager_layer_us"] * 1e-6 * setup.model.layers * setup.eager
+        self.context_s = constants["v0_context_ns"] * 1e-9 if engine == "v0" else 0.0
+        self.launch_s = _EAGER_LAYER_S * setup.model.layers * setup.eager
 
     def matrix_bytes(self, tokens: float) -> float:
         """Read in one step: the dense matrices, and the experts that any token picks if each picks by itself."""
@@ -162,7 +165,8 @@ class StepModel:
             weights += draft_tokens * drafter
             kernels += draft_tokens * self.layer_s
         device = weights + kv + arithmetic + prefill + allreduce + offload
-        overhead = max(kernels, self.launch_s - device) + self.host_s + decodes * self.sequence_s
+        host = self.host_s + decodes * (self.sequence_s + context * self.context_s)
+        overhead = max(kernels, self.launch_s - device) + host
 
         bytes_read = matrices - fetched + self.head_bytes + cached * self.plan.kv_bytes_per_token
         flops = tokens * self.token_flops + checked * self.head_flops + attention_flops

@@ -43,7 +43,7 @@ def explain(case: Case, fits: bool) -> list[str]:
     served = cycle(steps, case.load)
     if steps.has_expected:
         context = mean_context(case.load)
-        lines += ["", f"A decode step: {_amount(served.decodes)} requests at a mean context of {context:,.0f}"]
+        lines += ["", f"A decode step, at batch {_amount(served.decodes)} and a mean context of {context:,.0f}"]
         lines += _terms(steps, served, context)
         lines += ["", "A cycle of requests", *_cycle(case, served)]
     return [*lines, "", "The decode step on the roofline", *_roofline(steps, served.decode_step)]
@@ -82,7 +82,7 @@ def _workings(steps: StepModel, served: Cycle, context: float) -> dict[str, str]
     kernels = f"{model.layers} layers × {_si(steps.layer_s, 's')}"
     if steps.launch_s > step.total_s - step.overhead_s + model.layers * steps.layer_s:
         kernels = f"waiting for {_si(steps.launch_s, 's')} of eager launches"
-    sequences = f"{_amount(served.decodes)} sequences × {_si(steps.sequence_s, 's')}"
+    sequences = f"batch {_amount(served.decodes)} × {_si(steps.sequence_s + context * steps.context_s, 's')}"
     why = ", with drafting" if setup.draft_len else ", with unpacking" if steps.rates.weight_only else ""
     return {
         "weights_s": read(weights, step.weights_s, why),

@@ -9,7 +9,7 @@ from hbmtop.base import limits
 from hbmtop.base.errors import UsageError
 from hbmtop.base.units import DASH, count, number, rate
 from hbmtop.outputs.grid import grid
-from hbmtop.outputs.prediction import SCHEMA, kv_dtype_of, labelled, warning_lines
+from hbmtop.outputs.prediction import SCHEMA, labelled, warning_lines
 from hbmtop.predictor.layouts import Layout, too_close
 from hbmtop.predictor.memory import longest_request, memory_plan
 from hbmtop.predictor.planning import changes_that_fit, smallest_pp, smallest_tp, valid_tps
@@ -103,7 +103,7 @@ def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
     return {
         "accelerator": setup.accelerator.key,
         "precision": setup.precision,
-        "kv_dtype": kv_dtype_of(setup),
+        "kv_dtype": setup.kv_precision,
         "replicas": layout.replicas,
         "tp": setup.tp,
         "pp": setup.pp,

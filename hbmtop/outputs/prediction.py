@@ -12,7 +12,6 @@ from hbmtop.predictor.engines import default_utilization
 from hbmtop.predictor.layouts import gain_ends_at
 from hbmtop.predictor.memory import memory_plan
 from hbmtop.predictor.planning import changes_that_fit
-from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import is_weight_only
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
 from hbmtop.predictor.throughput import Prediction
@@ -40,7 +39,7 @@ def input_values(case: Case) -> dict[str, Any]:
         "model": setup.model.name,
         "accelerator": setup.accelerator.key,
         "precision": setup.precision,
-        "kv_dtype": kv_dtype_of(setup),
+        "kv_dtype": setup.kv_precision,
         "tp": setup.tp,
         "pp": setup.pp,
         "batch": _tidy(load.batch),
@@ -69,14 +68,6 @@ def json_values(case: Case, prediction: Prediction) -> dict[str, Any]:
 
 def _tidy(value: float | None) -> float | None:
     return value if value is None or value % 1 else int(value)
-
-
-def kv_dtype_of(setup: Setup) -> str:
-    if setup.kv_dtype:
-        return setup.kv_dtype
-    if PRECISIONS[setup.precision].weight_bytes >= 2:
-        return setup.precision
-    return "fp16" if setup.model.precision == "fp16" else "bf16"
 
 
 def labelled(label: str, text: str) -> list[str]:
@@ -152,7 +143,9 @@ def _speed_lines(case: Case, prediction: Prediction) -> list[str]:
             "latency", f"{rate(tpot_ms)} ms a token ({each}); first token in {number(prediction.ttft_ms)} ms"
         )
     if prediction.limit in _LIMITS:
-        lines += labelled("queue", f"{_LIMITS[prediction.limit]} lets about {number(prediction.running)} run at once")
+        lines += labelled(
+            "queue", f"{_LIMITS[prediction.limit]} lets {number(prediction.running)} run at once, at their mean length"
+        )
     if expected and is_weight_only(case.setup):
         lines += labelled(case.setup.precision, _gain(case))
     return lines

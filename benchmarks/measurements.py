@@ -1,0 +1,93 @@
+"""The public measurements, as cases for the predictor. They are read from a folder outside the repository."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.base.tables import open_table
+from hbmtop.outputs.cases import Resolver, row_inputs
+from hbmtop.predictor.cases import INPUTS
+from hbmtop.predictor.engines import version_number
+from hbmtop.predictor.setup import Load, Setup
+
+FOLDER = Path(__file__).resolve().parents[2] / "shared" / "measured"
+_NVIDIA = ("hopper", "blackwell", "ampere", "ada")
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    source: str
+    setup: Setup
+    load: Load
+    tokens_per_s: float
+    rival_tokens_per_s: float | None  # aiconfigurator's answer
+    slow: bool  # real, but from a stack far below its peers
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.setup.accelerator.family in _NVIDIA
+
+    @property
+    def is_target(self) -> bool:
+        """Healthy vLLM on NVIDIA."""
+        return not self.slow and self.setup.engine == "vllm" and self.is_nvidia
+
+    @property
+    def is_recent(self) -> bool:
+        return self.is_target and version_number(self.setup.engine_version) >= (0, 10)
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    source: str
+    setup: Setup
+    tokens: float | None
+    gib_per_gpu: float | None
+    started: bool
+
+
+def _cases(path: Path) -> Iterator[tuple[dict[str, str], Setup, Load]]:
+    """Rows as `predict --cases` reads them, but for those that it refuses."""
+    resolver = Resolver()
+    with open_table(path, INPUTS) as table:
+        for row in table.rows:
+            try:
+                case = resolver.case(row_inputs(table, row))
+            except HbmtopError:
+                continue
+            yield dict(zip(table.columns, row.cells, strict=True)), case.setup, case.load
+
+
+def _number(cell: str) -> float | None:
+    return float(cell) if cell else None
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """Without the rows noted as suspect, which are impossible or contradict themselves."""
+    return [
+        Run(
+            row["source"],
+            setup,
+            load,
+            float(row["measured_tokens_per_s"]),
+            _number(row["aiconfigurator_tokens_per_s"]),
+            "slow:" in row["note"],
+        )
+        for row, setup, load in _cases(folder / "throughput.csv")
+        if "suspect:" not in row["note"]
+    ]
+
+
+def read_pools(folder: Path) -> list[Pool]:
+    """A pool's source is the repository that its log is in."""
+    return [
+        Pool(
+            "/".join(row["source_url"].split("/")[3:5]),
+            setup,
+            _number(row["measured_kv_tokens"]),
+            _number(row["measured_kv_gib_per_gpu"]),
+            row["measured_outcome"] == "ok",
+        )
+        for row, setup, _ in _cases(folder / "kv_capacity.csv")
+    ]
