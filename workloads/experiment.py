@@ -128,40 +128,37 @@ class Experiment:
     def _run(self) -> None:
         try:
             for stage in self._stages:
-                if not self._cancelled.is_set():
-                    self._run_stage(stage)
+                self._run_stage(stage)
         except BaseException as error:  # raised again by the command, once the screen is back
             self.error = error
         finally:
             self._on_end()
 
     def _run_stage(self, stage: Stage) -> None:
-        served: Sequence[Served] = ()
-        cannot_start: HbmtopError | None = None
+        """A server that dies under load is started again for the next point; one that cannot start is not."""
+        served: Sequence[Served] | HbmtopError = ()
         for step in stage.steps:
             self._step = step
-            if step.misfit:
-                self._add(step, [planned_point(step)])
-                continue
-            try:
-                if cannot_start:
-                    raise cannot_start
-                try:
-                    served = served if served and not self._servers.failure() else self._start(stage)
-                except HbmtopError as error:
-                    cannot_start = error
-                    raise
-                if not self._cancelled.is_set():
-                    self._run_step(step, stage, served)
-            except HbmtopError as error:
-                self._fail(step, stage, error)
             if self._cancelled.is_set():
                 return
+            if not step.misfit and not isinstance(served, HbmtopError) and (not served or self._servers.failure()):
+                served = self._start(stage)
+            if step.misfit:
+                self._add(step, [planned_point(step)])
+            elif isinstance(served, HbmtopError):
+                self._fail(stage, served)
+            else:
+                try:
+                    self._run_step(step, stage, served)
+                except HbmtopError as error:
+                    self._fail(stage, error)
 
-    def _start(self, stage: Stage) -> Sequence[Served]:
+    def _start(self, stage: Stage) -> Sequence[Served] | HbmtopError:
         self._since_s = time.monotonic()
         try:
             served = self._servers.start(stage, self._announce, self._cancelled)
+        except HbmtopError as error:
+            return error
         finally:
             self._starts_left = max(0, self._starts_left - 1)
         self._start_times_s.append(time.monotonic() - self._since_s)
@@ -173,6 +170,8 @@ class Experiment:
         self._monitor.note(Event("run", message=text))
 
     def _run_step(self, step: Step, stage: Stage, served: Sequence[Served]) -> None:
+        if not served:  # cancelled while it started
+            return
         if self._clocks:
             self._clocks.apply(step.case, [gpu for one in served for gpu in one.gpus])
         settings = {"sm_clock_mhz": step.case.sm_clock} if step.case.sm_clock else {}
@@ -207,10 +206,10 @@ class Experiment:
             self._trial = None
             self._point_times_s.append(time.monotonic() - self._since_s)
 
-    def _fail(self, step: Step, stage: Stage, error: HbmtopError) -> None:
+    def _fail(self, stage: Stage, error: HbmtopError) -> None:
         if error not in self.failures:
             self.failures.append(error)
-        step = self._step if not self.is_sweep else step
+        step = self._step
         point = replace(planned_point(step, stage.engines), status="failed", reason=" ".join(error.message.split()))
         replicas = range(1, self._servers.count + 1) if self._servers.count > 1 else (None,)
         self._add(step, [replace(point, replica=replica) for replica in replicas])

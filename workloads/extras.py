@@ -67,7 +67,7 @@ def parse_extras(words: Sequence[str]) -> Extras:
     if words and not words[0].startswith("-"):
         raise UsageError(
             f"{words[0][:60]!r} is not a flag.",
-            "Name a model with --model, write a list with commas and no spaces, and put vLLM's flags after `--`.",
+            "Only vLLM's flags follow `--`; name the model with --model.",
         )
     kept: list[str] = []
     taken: dict[str, str] = {}

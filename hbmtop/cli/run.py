@@ -79,8 +79,8 @@ def command(
     A LIST is one value, or several with commas, which makes a sweep. Flags after -- go to vllm serve.
     """
     # Imported here, so that --help and completion do not wait for aiohttp.
+    from hbmtop.cli.run_prepare import carry_out
     from hbmtop.cli.run_request import Request, parse_percent
-    from hbmtop.cli.run_session import carry_out
     from hbmtop.cli.sources import parse_gpus
     from hbmtop.workloads.extras import parse_extras
     from hbmtop.workloads.grid import parse_grid

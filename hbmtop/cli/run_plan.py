@@ -1,39 +1,34 @@
-"""Plan a run for the servers it will load: its own vLLM, the mock's, or those that are already up."""
+"""Plan a run that starts its own servers: vLLM, or the mock's."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.base.units import count
+from hbmtop.cli.run_mock import MockServers
 from hbmtop.cli.run_request import Request
-from hbmtop.cli.sources import refuse_wrong_flags
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.nvml import read_gpus
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
 from hbmtop.monitor.sources import Sources
-from hbmtop.monitor.target import Target
 from hbmtop.predictor.accelerators import ACCELERATORS, Accelerator, match_nvml_name
 from hbmtop.predictor.memory import memory_plan
-from hbmtop.predictor.setup import setup_from_dict
 from hbmtop.workloads import servers
 from hbmtop.workloads.command import DOCKER_PORT, Command, command_for
 from hbmtop.workloads.gpus import FreeGpus, free_gpus
 from hbmtop.workloads.grid import Grid
 from hbmtop.workloads.launcher import find_vllm, free_port
 from hbmtop.workloads.leftovers import name_gpus
-from hbmtop.workloads.plan import Box, Stage, plan_launches, plan_running, what_would_fit, with_defaults
+from hbmtop.workloads.plan import Box, Stage, plan_launches, what_would_fit, with_defaults
 from hbmtop.workloads.weights import Weights, choose_weights, dummy_weights, locate, write_dummy_config
 
 if TYPE_CHECKING:
     from hbmtop.mock.box import MockBox
 
 DEFAULT_MODEL, _DEFAULT_ACCELERATOR = "llama-2-70b", "h100-sxm"
-_FIRST_LOOK_S = 5.0
-_UNKNOWN_SETUP = "with no expected value: --model, --precision, --accelerator and --tp describe it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +69,7 @@ def _hardware(request: Request, sources: Sources) -> tuple[Accelerator, FreeGpus
     return accelerator, free, [f"Passed over: {reason}" for reason in free.passed_over]
 
 
-def _refuse_if_nothing_fits(request: Request, stages: Sequence[Stage], box: Box | None) -> None:
+def refuse_if_nothing_fits(request: Request, stages: Sequence[Stage], box: Box | None) -> None:
     steps = [step for stage in stages for step in stage.steps]
     misfit = steps[0].misfit
     if misfit and all(step.misfit for step in steps) and not (request.dry_run and len(steps) > 1):
@@ -95,11 +90,11 @@ def plan_own_servers(request: Request, sources: Sources, mock: "MockBox | None")
     box = Box(model, accelerator, free.indices, extras.engines, extras.settings)
     grid = with_defaults(request.grid, box, gpus_named=bool(request.gpus))
     stages = plan_launches(grid, box)
-    _refuse_if_nothing_fits(request, stages, box)
+    refuse_if_nothing_fits(request, stages, box)
     gpus = max((stage.gpus for stage in stages), key=len)
     notes.insert(0, f"Accelerator: {accelerator.name}" + (f", {name_gpus(list(gpus))}" if gpus else ""))
     if mock:
-        return Plan(grid, stages, gpus, lambda monitor: _MockServers(mock, monitor), lambda _: notes)
+        return Plan(grid, stages, gpus, lambda monitor: MockServers(mock, monitor), lambda _: notes)
     launches = _Launches(request, typed)
     return Plan(
         grid,
@@ -153,74 +148,3 @@ class _Launches:
             lines += [f"Or start it in a container, and load it with --url 127.0.0.1:{port}:"]
             lines += [f"  {command.docker_line(port)}" for _, command in commands]
         return lines
-
-
-class _MockServers:
-    count, files_a_request, usual_start_s = 1, 2, 0.0  # both ends of each connection are in this process
-
-    def __init__(self, box: "MockBox", monitor: Monitor) -> None:
-        self._box, self._monitor = box, monitor
-        self._url: str | None = None
-
-    def start(self, stage: Stage, tell: Callable[[str], None], cancelled: threading.Event) -> Sequence[servers.Served]:
-        assert stage.setup
-        self._monitor.set_targets([])
-        self.close()
-        self._url = self._box.serve(stage.setup, stage.gpus)
-        target = servers.target_for(stage, self._url)
-        self._monitor.set_targets([target])
-        return [servers.connect(target, stage.gpus, stage.setup.model.vocab_size)]
-
-    def failure(self) -> None:
-        return None
-
-    def close(self) -> None:
-        if self._url:
-            self._box.stop(self._url)
-        self._url = None
-
-
-def _targets(request: Request) -> list[Target]:
-    """With --url, the flags of a layout describe the servers."""
-    model = resolve_model(request.model, download=True) if request.model else None
-    accelerator = resolve_accelerator(request.accelerator) if request.accelerator else None
-    precision, tp = request.grid["precision"][0], request.grid["tp"][0]
-    settings = {axis: value for axis in ("kv_dtype", "cpu_offload_gb") if (value := request.grid[axis][0])}
-    gpus: Sequence[tuple[int, ...] | None] = request.gpus or [None] * len(request.urls)
-    return [
-        Target(url, model, precision, accelerator, tp, each, settings=settings)
-        for url, each in zip(request.urls, gpus, strict=True)
-    ]
-
-
-def plan_running_servers(request: Request, sources: Sources) -> Plan:
-    served = [servers.connect(target, (), None) for target in _targets(request)]
-    if not (request.force or request.dry_run):
-        servers.refuse_if_busy(served)
-    monitor = Monitor([one.target for one in served], sources, discover=False, gpm=False)
-    try:
-        frame = monitor.tick(_FIRST_LOOK_S)
-    finally:
-        monitor.close()
-    refuse_wrong_flags(frame)
-    stored = [(frame.meta.setups or {}).get(one.url) for one in served]
-    setups = [setup_from_dict(values) if values else None for values in stored]
-    lines = []
-    for at, (server, setup) in enumerate(zip(frame.servers, setups, strict=True)):
-        model = setup.model if setup else served[at].target.model
-        destination = replace(served[at].destination, vocab_size=model.vocab_size if model else None)
-        served[at] = replace(served[at], gpus=server.gpus, destination=destination)
-        known = f"{setup.precision}, TP {setup.tp} on {setup.accelerator.name}" if setup else _UNKNOWN_SETUP
-        lines.append(f"Server {server.url}: {server.model}, {known}")
-        if request.names_clocks and not server.gpus:
-            raise UsageError(f"The GPUs of {server.url} are unknown.", "If it runs on this host, pass --gpus 0,1,2,3.")
-    longest = min(filter(None, (one.read().max_model_len for one in served)), default=None)
-    stages = plan_running(request.grid, setups[0], frame.servers[0].engines or 1, longest)
-    _refuse_if_nothing_fits(request, stages, None)
-    gpus = tuple(sorted({gpu for one in served for gpu in one.gpus}))
-
-    def open_servers(monitor: Monitor) -> servers.Servers:
-        monitor.set_targets([one.target for one in served])
-        return servers.RunningServers(served)
-
-    return Plan(request.grid, stages, gpus, open_servers, lambda _: lines)

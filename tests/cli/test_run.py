@@ -1,19 +1,21 @@
 """`hbmtop run` with a stand-in `vllm` program, and the stand-in NVML where GPUs matter."""
 
+import fcntl
 import json
 import os
 import pty
 import re
 import signal
 import subprocess
-import sys
+import termios
 
 import pytest
 
 from hbmtop.monitor.recording import Recording
 from hbmtop.workloads import leftovers
+from tests.live import HBMTOP, wait_for
 from tests.workloads import fake_vllm
-from tests.workloads.helpers import ROUGH_CPU, TINY_CONFIG, marked_processes, wait_for, write_json
+from tests.workloads.helpers import ROUGH_CPU, TINY_CONFIG, marked_processes, write_json
 
 QUICK = ("--input-len", "16", "--output-len", "8", "--interval", "0.1")
 
@@ -33,7 +35,7 @@ class Rig:
         environment |= {"FAKE_VLLM": json.dumps(faults or {}), "FAKE_VLLM_STARTS": str(self._starts)}
         environment |= {"HBMTOP_TEST_MARK": str(self.folder), "XDG_CACHE_HOME": str(self.folder), "TERM": "xterm"}
         environment.pop("CUDA_VISIBLE_DEVICES", None)
-        command = [sys.executable, "-m", "hbmtop", "run", *map(str, (*self._flags, *arguments))]
+        command = [*HBMTOP, "run", *map(str, (*self._flags, *arguments))]
         streams = streams or {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self._children.append(subprocess.Popen(command, env=environment, text=True, **streams))
         return self._children[-1]
@@ -161,7 +163,15 @@ def test_a_reader_that_leaves_stops_the_server(rig):
 
 def test_a_key_doubles_the_batch_and_a_closed_terminal_stops_the_server(rig):
     terminal, seat = pty.openpty()
-    child = rig.start("--batch", "2", "--record", rig.record, stdin=seat, stdout=seat, stderr=seat)
+    child = rig.start(
+        "--batch",
+        "2",
+        "--record",
+        rig.record,
+        **dict.fromkeys(("stdin", "stdout", "stderr"), seat),
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    )
     os.close(seat)
     os.set_blocking(terminal, False)
 
@@ -175,7 +185,6 @@ def test_a_key_doubles_the_batch_and_a_closed_terminal_stops_the_server(rig):
     os.write(terminal, b"+")
     wait_for(lambda: recorded("4 requests in flight"))
     os.close(terminal)
-    child.send_signal(signal.SIGHUP)
     child.wait(60)
     assert rig.processes() == []
 

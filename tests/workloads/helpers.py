@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import psutil
@@ -17,14 +16,6 @@ TINY_CONFIG = {
     "torch_dtype": "bfloat16",
 }
 ROUGH_CPU = {"schema": 1, "key": "cpu", "memory_gb": 16, "achieved_bandwidth_gb_s": 20, "achieved_tflops_fp32": 0.1}
-
-
-def wait_for(condition, most_s=60):
-    deadline_s = time.monotonic() + most_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline_s, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def write_json(path, values):

@@ -7,8 +7,8 @@ import pytest
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.workloads.generator import Destination, Generator, allow_connections
+from tests.live import wait_for
 from tests.workloads.fake_vllm import FakeVllm
-from tests.workloads.helpers import wait_for
 
 
 def to(url, key=None):
