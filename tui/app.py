@@ -1,17 +1,23 @@
 """The two ways in: watch frames as they come, or play a recording."""
 
 import gc
+import shutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from hbmtop.base.text import say
 from hbmtop.monitor.controls import Controls
 from hbmtop.monitor.frame import Frame
 from hbmtop.tui.feed import Feed
 from hbmtop.tui.live import LiveViewer
+from hbmtop.tui.look import Look
+from hbmtop.tui.terminal import held_terminal, no_echo
 
 if TYPE_CHECKING:
     from hbmtop.monitor.playback import Playback
-    from hbmtop.tui.shell import View
+    from hbmtop.tui.shell import Shell, View
+
+_FIRST_ITEM_S = 0.2
 
 
 def run_live(frames: Iterator[Frame], controls: Controls, *, ascii: bool) -> None:
@@ -20,7 +26,8 @@ def run_live(frames: Iterator[Frame], controls: Controls, *, ascii: bool) -> Non
     try:
         run_feed(viewer, Feed(frames), ascii)
     finally:
-        viewer.finish()
+        for line in viewer.finish():
+            say(line)
 
 
 def run_replay(playback: "Playback", *, ascii: bool) -> None:
@@ -33,12 +40,29 @@ def run_replay(playback: "Playback", *, ascii: bool) -> None:
 
 
 def run_feed(view: "View", feed: Feed[Any], ascii: bool) -> None:
-    # Textual is loaded only now, while the first frame is being taken. What it defines lives to the end,
-    # so the collector need not look at it, now or later.
+    """Show `view` until `q`, or until the feed ends. The feed's error is raised once the terminal is restored."""
+    look = Look.of_terminal(ascii=ascii)
+    with held_terminal() as terminal:
+        with no_echo():
+            # Textual takes longer to load and start than all the rest together, so the first frame does not wait.
+            for item in feed.take(wait_s=_FIRST_ITEM_S):
+                view.show(item)
+            width, height = shutil.get_terminal_size()
+            terminal.paint(view.draw(width, height)[:height], width, look)
+            app = _shell()(view, feed, look)
+        app.run(mouse=False)  # the mouse stays the terminal's, to copy a verdict with
+    if feed.error:
+        raise feed.error
+    if app.return_code:
+        raise SystemExit(app.return_code)
+
+
+def _shell() -> type["Shell"]:
+    # What Textual defines lives to the end, so the collector need not look at it, now or later.
     gc.disable()
     try:
-        from hbmtop.tui.shell import run_view
+        from hbmtop.tui.shell import Shell
     finally:
         gc.freeze()
         gc.enable()
-    run_view(view, feed, ascii=ascii)
+    return Shell

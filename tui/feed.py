@@ -14,12 +14,16 @@ class Feed(Generic[Item]):
     def __init__(self, items: Iterator[Item]) -> None:
         self.ended = False
         self.error: BaseException | None = None
-        self.wake: Callable[[], None] = lambda: None
+        self._begun = threading.Event()
+        self.wake: Callable[[], None] = self._begun.set
         self._waiting: deque[Item] = deque(maxlen=_BACKLOG)
         self._closed = False
         threading.Thread(target=self._pull, args=(items,), name="hbmtop-feed", daemon=True).start()
 
-    def take(self) -> Iterator[Item]:
+    def take(self, wait_s: float = 0.0) -> Iterator[Item]:
+        """The items that have come. It waits up to `wait_s`, but only for the feed's very first."""
+        if wait_s:
+            self._begun.wait(wait_s)
         while self._waiting:
             yield self._waiting.popleft()
 

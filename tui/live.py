@@ -25,6 +25,7 @@ class LiveViewer(Viewer):
         self._log = FrameLog()
         self._shown_at: float | None = None
         self._saver: threading.Thread | None = None
+        self._said_of_files: list[str] = []
 
     def show(self, frame: Frame) -> None:
         super().show(frame)
@@ -74,7 +75,7 @@ class LiveViewer(Viewer):
         if key == "r" and controls.toggle_recording:
             self._report(controls.toggle_recording)
         elif key in _BATCH_KEYS and controls.change_batch:
-            self._report(partial(controls.change_batch, _BATCH_KEYS[key]))
+            self._report(partial(controls.change_batch, _BATCH_KEYS[key]), of_files=False)
         elif key == "s" and controls.save_history:
             self.say("Saving the history…")
             if not (self._saver and self._saver.is_alive()):
@@ -85,13 +86,17 @@ class LiveViewer(Viewer):
             return False
         return True
 
-    def finish(self) -> None:
-        """Wait for a history that is being saved."""
+    def finish(self) -> list[str]:
+        """Wait for a history that is being saved. Returns what was said of files, to outlast the screen."""
         if self._saver:
             self._saver.join()
+        return self._said_of_files
 
-    def _report(self, action: Callable[[], str]) -> None:
+    def _report(self, action: Callable[[], str], of_files: bool = True) -> None:
         try:
-            self.say(action())
+            text, role = action(), "bold"
         except HbmtopError as error:
-            self.say(str(error), "warning")
+            text, role = str(error), "warning"
+        self.say(text, role)
+        if of_files:
+            self._said_of_files.append(text)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from hbmtop.base.units import DASH, number
 from hbmtop.collectors.endpoint import short_name
@@ -88,7 +89,7 @@ def hbm_parts(gpu: Gpu) -> list[tuple[str, str, int | None]]:
 
 
 def hbm_parts_seen(gpus: Sequence[Gpu]) -> tuple[str, ...]:
-    return tuple([name for name in _HBM_PARTS if any([getattr(gpu, name) for gpu in gpus])])
+    return tuple([name for name in _HBM_PARTS if any(map(attrgetter(name), gpus))])
 
 
 def hbm_legend(seen: Sequence[str], width: int) -> Line:

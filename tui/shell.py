@@ -13,7 +13,6 @@ from hbmtop.tui.canvas import Canvas
 from hbmtop.tui.feed import Feed
 from hbmtop.tui.lines import Line
 from hbmtop.tui.look import Look
-from hbmtop.tui.terminal import drawing_on_stdout
 
 _IDLE_REDRAW_S = 1.5  # with no item and no key, so that messages lapse and a silent feed is shown as such
 
@@ -88,14 +87,3 @@ class Shell(App[None], inherit_bindings=False):
         if self._idle_timer:
             self._idle_timer.cancel()
         self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_REDRAW_S, self.call_later, self.redraw)
-
-
-def run_view(view: View, items: Feed[Any] | Iterator[Any], *, ascii: bool) -> None:
-    """Show `view` until `q`, or until `items` end. An error of theirs is raised once the terminal is restored."""
-    with drawing_on_stdout():
-        app = Shell(view, items, Look.of_terminal(ascii=ascii))
-        app.run(mouse=False)  # the mouse stays the terminal's, to copy a verdict with
-    if app.feed and app.feed.error:
-        raise app.feed.error
-    if app.return_code:
-        raise SystemExit(app.return_code)

@@ -2,12 +2,12 @@
 
 import math
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError
-from hbmtop.base.units import DASH, compact, gib, number, rate
+from hbmtop.base.units import DASH, compact, number, rate
 from hbmtop.monitor.frame import Server
-from hbmtop.predictor.memory import memory_plan
 from hbmtop.predictor.setup import Load, scheduler_limits, setup_from_dict
 from hbmtop.predictor.step import step_model
 from hbmtop.predictor.throughput import Prediction, predict
@@ -19,6 +19,7 @@ from hbmtop.tui.state import Screen, State
 from hbmtop.tui.xy_plot import Axis, XyPlot
 
 _NO_SETUP = "There is no roofline until the server's model, precision and GPUs are known."
+_ROOFLINE = "TFLOP/s against FLOP/byte"
 _TRAIL_S = 120.0
 _TERA = 1e12
 
@@ -88,7 +89,7 @@ class Roofline(Screen):
         return [
             rule("What if", width, server_note(state.frame, server.url)),
             *beside([[headings[0], *knobs], [headings[1], *results]], widths),
-            *_remarks(now, then, width),
+            *_remarks(then or now, width),
         ]
 
 
@@ -137,22 +138,19 @@ def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
     }
 
 
-def _remarks(now: Case, then: Case | None, width: int) -> list[Line]:
-    case = then or now
+def _remarks(case: Case, width: int) -> list[Line]:
     found, load = _prediction(case), case.load
-    held = _most_at_once(case)
-    if not found.fits:
-        text = memory_plan(case.setup).reason or ""
-    else:
-        remarks = (
-            "Extrapolated: far from any public measurement." * found.extrapolated,
-            f"Only {held:,} run at once; the rest wait." * (held < load.batch),
-            f"Output tok/s at {load.input_len:,.0f} tokens in, {load.output_len:,.0f} out.",
-            f"Weights {gib(found.weights_bytes, 0)} GiB.",
-        )
-        text = " ".join(filter(None, remarks))
-    lines = cut_short(wrap(text, width, "dim" if found.fits and not found.extrapolated else "what_if"), 2)
-    return lines + [[]] * (2 - len(lines)) * (width < 140)
+    held, longest = _most_at_once(case), case.setup.model.max_len or math.inf
+    cautions = (
+        f"That is longer than the model's {longest:,} tokens." * (load.input_len + load.output_len > longest),
+        found.reason,
+        f"Only {held:,} run at once; the rest wait." * (found.fits and held < load.batch),
+        f"Extrapolated: {'; '.join(found.unmeasured) or 'far from any measurement'}." * found.extrapolated,
+    )
+    assumed = f"Output tok/s, predicted for {load.input_len:,.0f} tokens in and {load.output_len:,.0f} out."
+    text = " ".join(filter(None, (*cautions, assumed)))
+    lines = cut_short(wrap(text, width, "what_if" if any(cautions) else "dim"), 2)
+    return lines + [[]] * (2 - len(lines))
 
 
 def _legend(then: Case | None, width: int, *parts: Line) -> Line:
@@ -165,6 +163,8 @@ def _roofline(state: State, server: Server, now: Case, then: Case | None, width:
     cases = [(then, "what_if"), (now, "roof")] if then else [(now, "roof")]
     roofs = [(step_model(case.setup), role) for case, role in cases]
     peaks = [(steps.peak_flops / _TERA, steps.bandwidth_bytes_s / _TERA) for steps, _ in roofs]
+    if not all(map(math.isfinite, chain(*peaks))):
+        return [rule(_ROOFLINE, width), *nothing_to_show("The accelerator has no known peak to draw.", width)]
     least = min(bandwidth for _, bandwidth in peaks) / 5
     plot = XyPlot(Axis(0.5, 5000, 10), Axis(least, max(peak for peak, _ in peaks) * 1.6, 10), width, height - 2)
     for (peak, bandwidth), (_, role) in zip(peaks, roofs, strict=True):
@@ -181,7 +181,7 @@ def _roofline(state: State, server: Server, now: Case, then: Case | None, width:
         plot.mark(server.flops_per_byte, server.flops_per_s / _TERA, "●", "measured")
     ridge: Line = [(f"ridge at {peaks[-1][0] / peaks[-1][1]:,.0f}", "roof")]
     legend = _legend(then, width, [("·", "trail"), (" trail", "dim")], ridge)
-    return [rule("TFLOP/s against FLOP/byte", width), *plot.lines(), legend]
+    return [rule(_ROOFLINE, width), *plot.lines(), legend]
 
 
 @lru_cache(maxsize=8)
