@@ -46,14 +46,14 @@ def find_vllm(given: str | None) -> str:
     return found
 
 
-def free_port(wanted: int | None = None) -> int:
-    """On a port that is taken, another server would answer for ours."""
+def free_port(wanted: int = 0) -> int:
+    """The wanted port if it is free, else any: on one that is taken, another server would answer for ours."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(wanted))  # the last server's closed connections
         try:
-            probe.bind((HOST, wanted or 0))
-        except OSError as error:
-            raise HbmtopError(f"Cannot use port {wanted}: {error.strerror}.", "Leave --port out.") from None
+            probe.bind((HOST, wanted))
+        except OSError:
+            probe.bind((HOST, 0))
         return int(probe.getsockname()[1])
 
 

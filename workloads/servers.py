@@ -137,7 +137,7 @@ class LaunchedServers:
     count, files_a_request = 1, 1
     usual_start_s = 180.0  # a guess for the time left, until a start has been timed
 
-    def __init__(self, monitor: "Monitor", command_for: Callable[[Stage], Command], port: int | None) -> None:
+    def __init__(self, monitor: "Monitor", command_for: Callable[[Stage], Command], port: int) -> None:
         self._monitor, self._command_for, self._port = monitor, command_for, port
         self._process: VllmProcess | None = None
 

@@ -20,7 +20,7 @@ _STAGES = tuple(
         (r"non-default args|Resolved architecture", "reading the model's config"),
         (r"Initializing a V\d LLM engine", "starting the engine"),
         (r"Starting to load model", "loading the weights"),
-        (r"Downloading|Fetching \d+ files|\.safetensors: +\d+%", "downloading the weights"),
+        (r"\.safetensors: +\d+%", "downloading the weights"),
         (r"checkpoint shards: +(\d+)%", r"loading the weights, \1%"),
         (r"Loading weights took|Model loading took", "profiling"),
         (r"Dynamo bytecode|torch\.compile takes|Compiling a graph", "compiling"),

@@ -110,7 +110,9 @@ class _Launches:
 
     def __init__(self, request: Request, typed_model: str) -> None:
         self._request, self._typed_model = request, typed_model
-        self.port = request.extras.port
+        self.port = request.extras.port or free_port()
+        if request.extras.port and not request.dry_run and free_port(self.port) != self.port:
+            raise HbmtopError(f"Port {self.port} is taken.", "Leave --port out, and run finds a free one.")
 
     def _weights(self, stage: Stage) -> Weights:
         request, setup = self._request, stage.setup
@@ -140,9 +142,8 @@ class _Launches:
             if not request.extras.fetches_weights_elsewhere:
                 where = locate(command.weights, size_bytes, ask_hub=not request.dry_run)
             lines.append(f"Weights in {setup.precision}: {where}")
-        port = free_port(self.port)
         lines += ["Command:" if len(commands) == 1 else f"{count(len(commands), 'start')} of vLLM:"]
-        lines += [f"  {command.shell_line(port)}" for _, command in commands]
+        lines += [f"  {command.shell_line(self.port)}" for _, command in commands]
         if request.dry_run and commands:
             port = Endpoint.parse(request.urls[0]).port if request.urls else DOCKER_PORT
             lines += [f"Or start it in a container, and load it with --url 127.0.0.1:{port}:"]

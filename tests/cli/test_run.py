@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import termios
@@ -88,6 +89,7 @@ def test_with_no_driver_it_starts_loads_records_keeps_the_key_secret_and_leaves_
     (start,) = rig.starts()
     assert (start["VLLM_API_KEY"], start["CUDA_VISIBLE_DEVICES"]) == ("s3cret", None)
     assert start["argv"][2:4] == ["--host", "127.0.0.1"]
+    assert shlex.join(start["argv"]) in err
     assert start["argv"][-1] == "--enforce-eager"
     assert "s3cret" not in out + err + rig.record.read_text() + str(start["argv"])
     *frames, last = map(json.loads, out.splitlines())

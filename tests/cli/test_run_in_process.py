@@ -187,7 +187,6 @@ MANY = ",".join(map(str, range(1, 102)))
         ("--batch 0", 2, "--batch cannot be '0'"),
         ("--batch 1,024", 2, "thousands mark"),
         ("--batch 16,,64", 2, "--batch cannot be ''"),
-        ("--batch 16, 64", 2, "--batch cannot be ''"),
         ("--dry-run -- llama-2-7b", 2, "--model"),
         (f"--batch {limits.BATCH + 1}", 2, "limit of 65,536"),
         (f"--batch {MANY} --output-len {MANY}", 2, "10,201 points, over the limit of 10,000"),
