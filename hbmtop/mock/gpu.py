@@ -77,6 +77,13 @@ class MockGpu:
         return min(self.locked_mhz, self._capped_mhz, self.faults.held_mhz or _TOP_MHZ)
 
     @property
+    def pacing_mhz(self) -> int:
+        """The clock that sets a step's time. The predictor's efficiencies already allow for the default power cap."""
+        if self.limit_w < DEFAULT_LIMIT_W:
+            return self.working_mhz
+        return min(self.locked_mhz, self.faults.held_mhz or _TOP_MHZ)
+
+    @property
     def sm_clock_mhz(self) -> int:
         return self.working_mhz if self.processes or self.locked_mhz < _TOP_MHZ else SM_CLOCKS_MHZ[0]
 

@@ -32,12 +32,16 @@ PATTERNS = {
     "64 clients": _STEADY,
     "64 clients in step": Traffic(clients=64, spread=0),
     "256 clients": Traffic(clients=256),
+    "160 clients, 70% of the KV pool": Traffic(clients=160, input_len=1800, output_len=600),
+    "32 clients, 9k prompts": Traffic(clients=32, input_len=9000, spread=0.2),
     "0.1 a second": Traffic(arrivals_per_s=0.1),
     "bursts of up to 60": Traffic(arrivals_per_s=0.05, burst=60),
+    "small bursts, 1500 in, 24 out": Traffic(arrivals_per_s=0.3, burst=10, input_len=1500, output_len=24),
     "4 a second, 2% with 30k prompts": Traffic(arrivals_per_s=4, output_len=256, long_share=0.02, long_len=30_000),
+    "1 a second, 0.5% with 120k prompts": Traffic(arrivals_per_s=1, output_len=256, long_share=0.005, long_len=120_000),
     "1 client, 8000 in, 16 out": Traffic(clients=1, input_len=8000, output_len=16, spread=0),
     "0.7 a second, 8000 in, 16 out": Traffic(arrivals_per_s=0.7, input_len=8000, output_len=16, spread=0),
-    "32 clients, one token out": Traffic(clients=32, output_len=1, spread=0),
+    "32 clients, one token out": Traffic(clients=32, input_len=1024, output_len=1, spread=0),
     "64 clients, a shared 4k prefix": Traffic(clients=64, prefix_len=4096, input_len=128, output_len=256),
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from hbmtop.base.units import GIB
@@ -14,6 +15,7 @@ from hbmtop.predictor.setup import Setup
 
 FAULT_AT_S = 5
 FAULTY_SERVER, FAULTY_GPU = 1, 5
+_CROWDED, _DRAIN_S = 0.3, 40
 _VERSION = "0.32.0"  # the release whose counters were observed
 
 Action = Callable[[World], object]
@@ -106,13 +108,21 @@ def listen(world: World) -> None:
     world.servers[FAULTY_SERVER].listen(world.now_s)
 
 
+def _begin(server: MockServer, new: Traffic, world: World) -> None:
+    server.set_traffic(new, world.now_s)
+
+
 def vary(patterns: Sequence[Traffic], shortest_s: float, longest_s: float) -> Action:
     """Each server goes from one pattern to another for ever. Half of the time both get the same one."""
 
     def change(world: World) -> None:
         shared = world.random.choice(patterns) if world.random.random() < 0.5 else None
         for server in world.servers:
-            server.set_traffic(shared or world.random.choice(patterns), world.now_s)
+            crowded = server.engine and server.engine.stats.kv_usage > _CROWDED
+            if crowded:  # new users on top of these would really fill the pool
+                server.set_traffic(Traffic(clients=1), world.now_s)
+            begin = partial(_begin, server, shared or world.random.choice(patterns))
+            world.at(world.now_s + (_DRAIN_S if crowded else 0), begin)
         world.at(world.now_s + world.random.uniform(shortest_s, longest_s), change)
 
     return change

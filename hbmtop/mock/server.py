@@ -113,7 +113,7 @@ class MockServer:
 
     def follow_clocks(self) -> None:
         """A group goes at the pace of its slowest GPU."""
-        clocks = sm_mhz, memory_mhz = min(g.working_mhz for g in self.gpus), min(g.memory_clock_mhz for g in self.gpus)
+        clocks = sm_mhz, memory_mhz = min(g.pacing_mhz for g in self.gpus), min(g.memory_clock_mhz for g in self.gpus)
         if clocks not in self._models:
             changed = replace(
                 self.setup,

@@ -108,7 +108,8 @@ def _for_steady_state(
         return {}
     expected = roof = 0.0
     for batch, context in loads:
-        step = step_model(setup).step(batch, context or 0.0, 0, 0, setup.draft_len if per_output > 1 else 0)
+        micro_batch = batch / min(setup.pp, max(1.0, batch))
+        step = step_model(setup).step(micro_batch, context or 0.0, 0, 0, setup.draft_len if per_output > 1 else 0)
         expected += batch * per_output / step.total_s
         roof += batch * per_output / step.roof_s
     values = {"basis": "steady", "roof_tokens_per_s": rounded(roof)}

@@ -1,13 +1,17 @@
 """KV headroom, from the pool that the server reports: in tokens, in requests, and in seconds until full."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from hbmtop.collectors.vllm_metrics import EngineReading
-from hbmtop.monitor.speed import EngineMeter, kv_tokens
+from hbmtop.monitor.speed import EngineMeter, gain, kv_tokens, short_of_kv
 
 _LEAST_TREND_S = 4.0
 _FURTHEST_S = 600.0
+_MORE_RUNNING = 1.05
+_BEYOND_CHANCE = 2.0  # standard deviations, in each half of the window
 
 
 def kv_values(engines: Sequence[EngineReading], meters: Sequence[EngineMeter]) -> dict[str, Any]:
@@ -35,19 +39,34 @@ def _final_length(meter: EngineMeter) -> float | None:
 def seconds_until_full(
     recent: Sequence[tuple[float, EngineReading]], meter: EngineMeter, max_model_len: int | None
 ) -> float | None:
-    """Only while use rises steadily, and the requests in hand could fill the pool or their number grows."""
-    points = [(at_s, one.kv_usage, one.running or 0) for at_s, one in recent if one.kv_usage is not None]
+    """Only while use rises steadily, and something that can be seen will keep it rising."""
+    points = [(at_s, one) for at_s, one in recent if one.kv_usage is not None and one.kv_capacity_tokens]
     if len(points) < 3 or points[-1][0] - points[0][0] < _LEAST_TREND_S:
         return None
-    (start_s, start, running_then), (middle_s, middle, running_between) = points[0], points[len(points) // 2]
-    now_s, usage, running = points[-1]
-    if not start < middle < usage or not start_s < middle_s < now_s:
+    marks = points[0], points[len(points) // 2], points[-1]
+    (start_s, start), (middle_s, middle), (now_s, now) = marks
+    if short_of_kv(now) or not kv_tokens(start) < kv_tokens(middle) < kv_tokens(now) or not start_s < middle_s < now_s:
         return None
-    engine = recent[-1][1]
-    length = _final_length(meter)
+    free = (now.kv_capacity_tokens or 0) - kv_tokens(now)
+    slope = min((kv_tokens(b) - kv_tokens(a)) / (b_s - a_s) for (a_s, a), (b_s, b) in pairwise(marks))
+    admitting = (now.running or 0) > _MORE_RUNNING * (middle.running or 0)
+    queue_fills_it = admitting and (now.waiting or 0) * (meter.prompt_len or 0) >= free
+    if not (queue_fills_it or (_demand_rises(start, middle) and _demand_rises(middle, now))):
+        # Only the requests in hand can fill it, one token for each that they put out.
+        if (admitting and now.waiting) or not _could_outgrow(now, meter, max_model_len):
+            return None
+        slope = min(slope, gain(middle, now, "generation_tokens") / (now_s - middle_s))
+    return round(free / slope, 1) if slope > 0 and free / slope <= _FURTHEST_S else None
+
+
+def _demand_rises(before: EngineReading, after: EngineReading) -> bool:
+    """By more than chance: with as many arrivals as departures, the difference has the root of their sum as spread."""
+    rise = (after.running or 0) + (after.waiting or 0) - (before.running or 0) - (before.waiting or 0)
+    return rise > 0 and rise > _BEYOND_CHANCE * math.sqrt(rise + 2 * gain(before, after, "finished_requests"))
+
+
+def _could_outgrow(engine: EngineReading, meter: EngineMeter, max_model_len: int | None) -> bool:
+    length, running = _final_length(meter), engine.running or 0
     if length is None or length * running < kv_tokens(engine):  # these requests are longer than recent ones were
         length = max_model_len
-    could_fill = not length or (running + (engine.waiting or 0)) * length > (engine.kv_capacity_tokens or 0)
-    left_s = (1 - usage) / min((middle - start) / (middle_s - start_s), (usage - middle) / (now_s - middle_s))
-    growing = running_then < running_between < running
-    return round(left_s, 1) if (could_fill or growing) and left_s <= _FURTHEST_S else None
+    return not length or running * length > (engine.kv_capacity_tokens or 0)

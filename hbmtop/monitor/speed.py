@@ -20,6 +20,7 @@ _AFTER_PRESSURE_S = 30.0
 _PRESSURE_KV_USAGE = 0.9
 _LEAST_BUSY_S = 2.0
 _LEAST_LATER_OUTPUTS = 8  # for each request
+_UNUSUAL_PROMPT = 2.5  # times the shortest of recent ones
 _NEEDED = ("generation_tokens", "prompt_tokens", "steps", "first_tokens", "ttft_sum_s", "later_outputs", "itl_sum_s")
 
 
@@ -68,6 +69,10 @@ def kv_tokens(engine: EngineReading) -> float:
     return (engine.kv_usage or 0.0) * (engine.kv_capacity_tokens or 0)
 
 
+def short_of_kv(engine: EngineReading) -> bool:
+    return bool(engine.waiting) and (engine.kv_usage or 0) > _PRESSURE_KV_USAGE
+
+
 class EngineMeter:
     """Turns one engine's readings into work done and busy time. After a restart, make a new one."""
 
@@ -82,6 +87,8 @@ class EngineMeter:
         self._pressure_s = -math.inf
         self._unused_s = 0.0
         self._queued = False
+        self._recent_lengths: deque[float] = deque(maxlen=10)  # the mean prompt of each reading that had one
+        self._attended_sum = 0.0  # over the prompt tokens of the open interval
         self._lacks: str | None = None
 
     def add(self, at_s: float, engine: EngineReading, setup: Setup | None) -> Work | None:
@@ -112,6 +119,8 @@ class EngineMeter:
             withheld = f"the server gives no figure for {self._lacks.removesuffix('_s').replace('_', ' ')}"
         elif self._now_s - self._pressure_s < _AFTER_PRESSURE_S:
             withheld = "the KV pool is full, and vLLM does not count the work that it does again after a preemption"
+        elif work.busy_s < _LEAST_BUSY_S and self._opened and self._now_s - self._opened[0] >= _LEAST_BUSY_S:
+            withheld = "a long prompt is being computed, and vLLM counts it only at its first token"
         elif work.busy_s < _LEAST_BUSY_S:
             withheld = f"the engine was busy for under {_LEAST_BUSY_S:g} s of the last {WINDOW_S:g}"
         elif work.later_outputs < _LEAST_LATER_OUTPUTS * work.first_tokens and work.unqueued_s:
@@ -125,6 +134,7 @@ class EngineMeter:
 
     def _open(self, at_s: float, engine: EngineReading) -> None:
         self._opened, self._queued = None if self._lacks else (at_s, engine), bool(engine.waiting)
+        self._attended_sum = 0.0
 
     def _follow(self, at_s: float, engine: EngineReading) -> None:
         last, self.last, self._now_s = self.last, engine, at_s
@@ -137,40 +147,75 @@ class EngineMeter:
         if last is None or not active or _progress(last) != _progress(engine) or not (last.running or last.waiting):
             self._moved_s = at_s
         self.quiet_s = at_s - self._moved_s
-        queue_for_kv = engine.waiting and (engine.kv_usage or 0) > _PRESSURE_KV_USAGE
-        if queue_for_kv or (last and gain(last, engine, "preemptions")):
+        if short_of_kv(engine) or (last and gain(last, engine, "preemptions")):
             self._pressure_s = at_s
             self._closed.clear()
 
     def _follow_lengths(self, last: EngineReading, engine: EngineReading) -> None:
-        self.prompt_len = _blend(self.prompt_len, *(gain(last, engine, n) for n in ("prompt_tokens", "first_tokens")))
+        tokens, requests = gain(last, engine, "prompt_tokens"), gain(last, engine, "first_tokens")
+        self.prompt_len = _blend(self.prompt_len, tokens, requests)
+        if requests and tokens:
+            self._recent_lengths.append(tokens / requests)
+            cached = min(tokens, gain(last, engine, "cached_tokens"))
+            self._attended_sum += tokens * self._attended(tokens, cached, requests)
         tokens, requests = gain(last, engine, "finished_tokens"), gain(last, engine, "finished_requests")
         self.output_len = _blend(self.output_len, tokens, requests, engine.running)
 
     def _work(self, before: EngineReading, after: EngineReading, span_s: float, setup: Setup | None) -> Work:
-        _, prompts, steps, firsts, ttft_s, laters, itl_s = (gain(before, after, name) for name in _NEEDED)
-        cached = min(prompts, gain(before, after, "cached_tokens"))
-        busy_s = ttft_s + (min(steps, laters) * itl_s / laters if laters else 0.0)
-        busy_s = min(busy_s, span_s + (self._unused_s if firsts == 1 else 0.0))
+        _, prompts, steps, firsts, _, laters, _ = (gain(before, after, name) for name in _NEEDED)
+        computed = max(0.0, prompts - gain(before, after, "cached_tokens"))
         contexts = [found for end in (before, after) if end.running and (found := self.context(end))]
         context = sum(contexts) / len(contexts) if contexts else self.prompt_len or 0.0
         predicted = [0.0] * len(_PREDICTED)
         if setup and steps:
             # The computed prompt tokens are packed into the fewest steps. Steps that gave no output were not counted.
             room = max(1.0, scheduler_limits(setup)[1] - laters / steps)
-            mixed = math.ceil((prompts - cached) / room)
+            mixed = math.ceil(computed / room)
             steps = max(steps, mixed)
             drafts = gain(before, after, "draft_tokens") / laters if laters else 0.0
-            attended = (prompts + cached) / 2 / firsts if firsts else context / 2
-            for count, chunk in ((mixed, (prompts - cached) / (mixed or 1)), (steps - mixed, 0.0)):
+            attended = self._attended_sum / prompts if prompts else 0.0
+            for count, chunk in ((mixed, computed / (mixed or 1)), (steps - mixed, 0.0)):
                 if count:
                     step = step_model(setup).step(laters / steps, context, chunk, attended if chunk else 0.0, drafts)
                     predicted = [
                         so_far + count * getattr(step, n) for so_far, n in zip(predicted, _PREDICTED, strict=True)
                     ]
+        busy_s = _timed_s(before, after)
+        # Under pipeline parallelism the passes of several micro-batches overlap, in the prediction as in the timing.
+        overlap = min(setup.pp, max(1.0, busy_s / span_s)) if setup else 1
+        if overlap > 1:
+            predicted = [
+                each / overlap if name.endswith("_s") else each
+                for each, name in zip(predicted, _PREDICTED, strict=True)
+            ]
+        # A wait for a first token may have begun before this interval, unless it was spent behind other requests.
+        alone = firsts == 1 or gain(before, after, "steps") >= firsts + laters
+        busy_s = min(busy_s / overlap, span_s + (self._unused_s if alone else 0.0))
         return Work(
             span_s, busy_s, 0.0 if self._queued else span_s, steps, firsts, laters, context * laters, *predicted
         )
+
+    def _attended(self, prompts: float, cached: float, requests: float) -> float:
+        """Earlier tokens that the mean computed token attends to.
+
+        Attention grows with the square of a prompt, so tokens far beyond the usual are taken for one long prompt.
+        """
+        usual = min(self._recent_lengths)
+        if cached > usual * requests / 2 or prompts < _UNUSUAL_PROMPT * requests * usual:
+            return (prompts + cached) / 2 / requests
+        longest = prompts - (requests - 1) * usual
+        return (longest**2 + (requests - 1) * usual**2) / 2 / prompts
+
+
+def _timed_s(before: EngineReading, after: EngineReading) -> float:
+    """Steps with a decode are timed by the gaps between tokens, and the others by the wait for a first token.
+
+    A request that arrives while others decode waits through their steps, so only those that found the engine idle
+    add their wait: at least one, and one for each step in which no request can have decoded.
+    """
+    _, _, steps, firsts, ttft_s, laters, itl_s = (gain(before, after, name) for name in _NEEDED)
+    decoding_s = min(steps, laters) * itl_s / laters if laters else 0.0
+    return decoding_s + (ttft_s / firsts * min(firsts, max(1.0, steps - laters)) if firsts else 0.0)
 
 
 def _progress(engine: EngineReading) -> tuple[float | None, ...]:

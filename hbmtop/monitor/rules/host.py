@@ -7,15 +7,20 @@ from hbmtop.monitor.rules.views import Claim, ServerView
 FULL_CORE_PCT = 90
 _FULL_HOST_PCT = 95
 _THROTTLED_PCT = 20
-_WAITING_SHARE = 0.75  # GPUs that run kernels for less of the engine's busy time than this are waiting
+_ALWAYS_BUSY_PCT, _WAITING_PCT, _WAITING_S = 90, 70, 4.0  # of the engine, and of GPUs that wait for it
 _COSTLY_SHARE = 0.15  # of the measured rate; a chosen setting that costs less is only a note
 _HEAVY_PCIE_BYTES_PER_S, _ALLREDUCE_BYTES_PER_S = 4e9, 1e8
 _ONE_WAY = 3  # fetching goes to the GPU, while all-reduce sends as much as it gets
 
 
 def gpus_wait(view: ServerView) -> bool | None:
+    """None where it cannot be told. Utilization is of the last second, so the load must have had no gap."""
     util_pct, busy_pct = view.mean("gpu_util_pct"), view.server.busy_pct
-    return None if util_pct is None or not busy_pct else util_pct < _WAITING_SHARE * busy_pct
+    if util_pct is None or (busy_pct or 0) < _ALWAYS_BUSY_PCT:
+        return None
+    if util_pct >= _WAITING_PCT:
+        return False
+    return True if view.working and all(one.running for one in view.recent(_WAITING_S)) else None
 
 
 def cpu_throttled(view: ServerView) -> Claim | None:

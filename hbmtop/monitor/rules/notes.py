@@ -13,7 +13,7 @@ from hbmtop.predictor.throughput import predict
 
 _LONG_PROMPT_TOKENS, _HEAVY_PREFILL_SHARE = 2000, 0.25
 _HIGH_HIT_PCT = 50
-_LIGHT_BATCH, _FULLER_BATCH, _HEAVY_BATCH = 8, 64, 48
+_LIGHT_BATCH, _FULLER_BATCH, _HEAVY_BATCH = 8, 64, 128
 _WORTH_A_CHANGE = 1.15
 
 
@@ -107,9 +107,15 @@ def light_load(view: ServerView) -> Claim | None:
     return Claim(f"{_calm(view, load)} {more}")
 
 
+def _pressed(view: ServerView) -> bool:
+    """More throughput is worth a change only where there is demand for it."""
+    batch = view.server.decode_batch or 0
+    return batch >= _HEAVY_BATCH or (batch > _LIGHT_BATCH and bool(view.server.waiting))
+
+
 def quantization_spent(view: ServerView) -> Claim | None:
     setup, batch = view.facts.setup, view.server.decode_batch or 0
-    if not setup or setup.precision != "int4" or batch < _HEAVY_BATCH:
+    if not setup or setup.precision != "int4" or not _pressed(view):
         return None
     other = "fp8" if setup.accelerator.dense_tflops_fp8 else "fp16"
     now = _at_these_lengths(view, setup, _coarse(batch))
@@ -122,7 +128,7 @@ def quantization_spent(view: ServerView) -> Claim | None:
 
 def tp_too_wide(view: ServerView) -> Claim | None:
     setup, batch = view.facts.setup, view.server.decode_batch or 0
-    if not setup or setup.tp < 2 or setup.tp % 2 or batch < _HEAVY_BATCH:
+    if not setup or setup.tp < 2 or setup.tp % 2 or not _pressed(view):
         return None
     now = _at_these_lengths(view, setup, _coarse(batch))
     half = _at_these_lengths(view, variant(setup, tp=setup.tp // 2, kv_capacity_tokens=None), _coarse(batch) / 2)

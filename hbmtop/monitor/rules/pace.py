@@ -9,7 +9,10 @@ from hbmtop.monitor.frame import Server
 from hbmtop.monitor.rules.host import FULL_CORE_PCT, gpus_wait
 from hbmtop.monitor.rules.views import Claim, ServerView
 
-_ROOF_MARGIN = 1.03  # scrapes are not timed to the millisecond
+_NO_GAPS_PCT, _SLOW_FOR_BUSY_S = 90, 8.0
+# Scrapes are not timed to the millisecond; and gaps in the load, or prompts counted in lumps, blur the roof more.
+_ROOF_MARGIN, _BLURRED_ROOF_MARGIN = 1.03, 1.5
+_LUMPY_PROMPT_RATIO = 8  # prompt tokens for each output token
 _TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
 _TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
 _TWINS_TRIED = 4
@@ -70,9 +73,20 @@ def _explained(view: ServerView, symptom: str, advice: str, cost: float | None) 
     return Claim(message, advice, cost, ruled_out=ruled_out, unseen=unseen)
 
 
+def _borne_out(view: ServerView, threshold: float) -> bool:
+    """Under light traffic one badly timed burst can fill the window, so older work must agree with it."""
+    if (view.server.busy_pct or 0) >= _NO_GAPS_PCT:
+        return True
+    for moment in reversed(view.scene.past):
+        earlier = moment.facts.get(view.server.url)
+        if earlier and (busy_s := view.facts.busy_s - earlier.busy_s) >= _SLOW_FOR_BUSY_S:
+            return view.facts.work_s - earlier.work_s < threshold * busy_s
+    return False
+
+
 def slow(view: ServerView) -> Claim | None:
     speed, threshold = view.server.speed, view.facts.slow_below
-    if speed is None or threshold is None or speed >= threshold:
+    if speed is None or threshold is None or speed >= threshold or not _borne_out(view, threshold):
         return None
     symptom = f"It runs at {percent(speed)} of {'its baseline' if view.server.baseline else 'expected'}"
     advice = "Compare its vLLM version and flags with a good run's, and look for fallback kernels in its log."
@@ -93,7 +107,12 @@ def below_range(view: ServerView) -> Claim | None:
 
 def _beats_roof(server: Server) -> bool:
     roof = server.roof_tokens_per_s
-    return server.basis == "work" and bool(roof) and (server.tokens_per_s or 0) > _ROOF_MARGIN * (roof or 0)
+    if server.basis != "work" or not roof or (measured := server.tokens_per_s or 0) <= _ROOF_MARGIN * roof:
+        return False
+    sharp = (server.busy_pct or 0) >= _NO_GAPS_PCT and (
+        server.prompt_tokens_per_s or 0
+    ) < _LUMPY_PROMPT_RATIO * measured
+    return sharp or measured > _BLURRED_ROOF_MARGIN * roof
 
 
 def above_roof(view: ServerView) -> Claim | None:
@@ -111,7 +130,8 @@ def find_twins(views: Sequence[ServerView]) -> None:
     for view in views:
         if (setup := view.facts.setup) and view.server.speed is not None and not _beats_roof(view.server):
             layout = setup.tp, setup.pp, setup.precision, setup.kv_dtype, setup.draft_len, setup.sm_clock_mhz
-            key = setup.model.params, setup.accelerator.key, view.server.baseline, layout
+            shape = setup.model.layers, setup.model.hidden, setup.model.mlp_width, setup.model.experts
+            key = shape, setup.accelerator.key, view.server.baseline, layout
             groups.setdefault(key, []).append(view)
     for group in groups.values():
         if len(group) > 1:
