@@ -16,6 +16,7 @@ from hbmtop.mock.nvml import MockNvml
 from hbmtop.mock.scenarios import Scenario, find_scenario
 from hbmtop.mock.server import MockServer, Truth
 from hbmtop.mock.world import World
+from hbmtop.monitor.frame import System
 from hbmtop.monitor.sources import Sources
 from hbmtop.predictor.setup import Setup
 
@@ -52,9 +53,9 @@ class MockBox:
         self._wall_at_zero_s = time.time()
         self.nvml = MockNvml(self.now, self._catch_up)
         self.sources = (
-            Sources(self.nvml, self, self._get, self.clock, self._wall, inline=True, simulated=True)
+            Sources(self.nvml, self, self._get, self.clock, self._wall, inline=True, simulated=True, host=self._host)
             if virtual
-            else Sources(self.nvml, self, simulated=True)
+            else Sources(self.nvml, self, simulated=True, host=self._host)
         )
         if self._sockets:
             self._sockets.start()
@@ -145,6 +146,10 @@ class MockBox:
         if reply is None:
             raise HttpError(f"{url}{path} answers HTTP 404.", status=404)
         return reply
+
+    def _host(self) -> System:
+        with self.now() as world:
+            return world.host()
 
     # The box is its own list of processes.
 

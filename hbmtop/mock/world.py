@@ -6,15 +6,18 @@ from itertools import count
 from random import Random
 
 from hbmtop.base.errors import UsageError
+from hbmtop.base.units import GIB
 from hbmtop.collectors.processes import LocalServer, Usage
 from hbmtop.mock.gpu import Activity, MockGpu
 from hbmtop.mock.server import MockServer, Truth
+from hbmtop.monitor.frame import System
 from hbmtop.predictor.setup import Setup
 
 GPUS = 8
 _FIRST_PID = 5_000_000  # above the largest that Linux gives, so that it can never name a real process
 _SHORTEST_STRETCH_S, _LONGEST_STRETCH_S = 0.2, 1.0  # over which a GPU's readings are averaged
 _QUOTA_PERIODS_PER_S = 10
+_CORES, _CPU_MHZ, _RAM_BYTES = 224, 3000, 2048 * GIB
 _IDLE = Activity()
 
 
@@ -76,6 +79,11 @@ class World:
         for gpu in self.gpus:
             gpu.run(activities.get(gpu.index, _IDLE), seconds)
         self.follow_clocks()
+
+    def host(self) -> System:
+        processes = sum(len(server.pids) for server in self.servers)
+        busy_cores = 0.4 + 1.2 * sum(gpu.activity.kernel for gpu in self.gpus)
+        return System(round(100 * busy_cores / _CORES, 1), _CORES, _CPU_MHZ, (18 + 5 * processes) * GIB, _RAM_BYTES)
 
     def local_servers(self) -> list[LocalServer]:
         return [

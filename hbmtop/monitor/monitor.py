@@ -52,7 +52,7 @@ class Monitor:
         self._roster = Roster(self._watch, for_found if discover else None)
         self._roster.set_targets(targets)
         self._scan = Job(self._processes.scan, _SCAN_EVERY_S)
-        self._host = Job(HostMeter(sources.clock).read, 1.0)
+        self._host = Job(sources.host or HostMeter(sources.clock).read, 1.0)
         self._local: list[LocalServer] = []
         self._system = System()
         self.judge = Judge()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hbmtop.collectors.processes import Processes
+from hbmtop.monitor.frame import System
 
 
 def uptime_s() -> float:
@@ -22,3 +23,4 @@ class Sources:
     wall: Callable[[], float] = time.time
     inline: bool = False  # read on the caller's thread, as a virtual clock needs
     simulated: bool = False
+    host: Callable[[], System] | None = None
