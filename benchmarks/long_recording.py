@@ -7,16 +7,9 @@ long as real ones, and a finding stands nearly all the time.
 """
 
 import argparse
-import fcntl
-import os
-import pty
 import random
-import select
-import struct
-import subprocess
-import sys
+import re
 import tempfile
-import termios
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,11 +17,11 @@ from datetime import datetime, timedelta, timezone
 from itertools import cycle
 from pathlib import Path
 
+from benchmarks.side_by_side import drain
 from hbmtop.monitor.recorder import Recorder
 from hbmtop.monitor.recording import Recording
+from tests.live import HBMTOP, Terminal
 from tests.support import mock_frames
-
-HBMTOP = (sys.executable, "-m", "hbmtop")
 
 
 def write_day(path, hours):
@@ -59,39 +52,19 @@ def day(description):
         yield path
 
 
-def usage(child):
-    """Wait for a child. Returns its CPU seconds and its peak memory in MB."""
-    _, status, used = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        sys.exit(f"{child.args} ended with status {child.returncode}")
-    return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6
-
-
 def replay_on_a_terminal(path):
-    """Seconds until `hbmtop replay` has drawn the last GPU, and its peak memory after a jump to the end."""
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 40, 120, 0, 0))
-    environment = os.environ | {"TERM": "xterm-256color"}
-    start_s = time.monotonic()
-    child = subprocess.Popen([*HBMTOP, "replay", path], stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
-
-    def wait_for(text):
-        screen = b""
-        while text not in screen:
-            if not select.select([ours], [], [], 30)[0]:
-                child.kill()
-                sys.exit(f"replay did not show {text}: {screen[-500:]}")
-            screen += os.read(ours, 1 << 16)
-
-    wait_for(b"GPU7")
-    first_s = time.monotonic() - start_s
+    """Seconds until `hbmtop replay` shows a verdict, seconds for a jump to the end, and its peak memory in MB."""
     with Recording(path) as recording:
-        os.write(ours, b"\x1b[F")  # the End key
-        wait_for(recording.last.time[11:19].encode())
-    os.write(ours, b"q")
-    wait_for(b"\x1b[?1049l")
-    return first_s, usage(child)[1]
+        last = recording.last.time[11:19]
+    start_s = time.monotonic()
+    with Terminal([*HBMTOP, "replay", path], columns=120, rows=40) as terminal:
+        terminal.until(lambda text: "tok/s" in text)
+        first_s = time.monotonic() - start_s
+        terminal.press("\x1b[F")  # the End key
+        seek_s = timed(terminal.until, lambda text: f"{last} UTC" in text)
+        drain([terminal], 10)  # the events are listed and the history is read meanwhile
+        status = Path(f"/proc/{terminal.process.pid}/status").read_text()
+    return first_s, seek_s, int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
 def timed(action, *arguments):
@@ -102,8 +75,9 @@ def timed(action, *arguments):
 
 def main():
     with day(__doc__) as path:
-        first_s, peak_mb = replay_on_a_terminal(path)
+        first_s, seek_s, peak_mb = replay_on_a_terminal(path)
         print(f"replay, first frame on a terminal: {first_s:.2f} s (target 2), peak {peak_mb:.0f} MB (target 200)")
+        print(f"replay, from the End key to the last frame: {seek_s:.2f} s (target 1)")
         with Recording(path) as recording:
             moments = random.Random(0).choices(range(int(recording.last.elapsed_s)), k=200)
             seeks = sorted(timed(recording.frame_at, moment) for moment in moments)

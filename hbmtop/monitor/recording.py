@@ -16,6 +16,7 @@ from hbmtop.base.files import open_bytes
 from hbmtop.monitor.frame import Event, Finding, Frame, Meta, Server
 from hbmtop.monitor.point import Point
 from hbmtop.monitor.recorded.decode import Entry
+from hbmtop.monitor.recorded.spells import follow
 from hbmtop.monitor.recorded.ticks import Ticks
 from hbmtop.monitor.recorded.tidy import tidy, too_large
 
@@ -28,11 +29,10 @@ class Stamped(Generic[_Row]):
     time: str
     elapsed_s: float
     row: _Row
-    tick: int = 0
 
 
-def _stamped(entries: Iterator[Entry]) -> Iterator[Stamped[Any]]:
-    return (Stamped(entry.time, entry.elapsed_s, entry.value, entry.tick) for entry in entries)
+def _stamped(entry: Entry) -> Stamped[Any]:
+    return Stamped(entry.time, entry.elapsed_s, entry.value)
 
 
 class Recording:
@@ -41,7 +41,6 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._warnings: list[str] = []
-        self._lists: dict[str, list[Stamped[Any]]] = {}
         with ExitStack() as stack:
             try:
                 self._ticks = self._open(stack)
@@ -134,27 +133,20 @@ class Recording:
             frames[frame.tick] = frame
         return list(frames.values())[:most]
 
-    def _list(self, kind: str) -> list[Stamped[Any]]:
-        if kind not in self._lists:
-            self._lists[kind] = list(_stamped(self._ticks.of_kind(kind)))
-        return list(self._lists[kind])
-
     def events(self) -> list[Stamped[Event]]:
-        return self._list("event")
+        return list(map(_stamped, self._ticks.rare("event")))
 
     def points(self) -> list[Stamped[Point]]:
-        return self._list("point")
+        return list(map(_stamped, self._ticks.rare("point")))
 
     def metas(self) -> list[Stamped[Meta]]:
         """The first setup, and each change of it."""
-        metas = self._list("meta")
-        return [
-            meta for before, meta in zip([None, *metas], metas, strict=False) if not before or before.row != meta.row
-        ]
+        return list(map(_stamped, self._ticks.rare("meta")))
 
-    def servers(self, every_s: float = 0.0) -> Iterator[Stamped[Server]]:
-        """Each server's rows, at least `every_s` apart but for changes of status."""
-        return _stamped(self._ticks.servers(every_s))
+    def servers(self, every_s: float = 0.0) -> Iterator[tuple[Stamped[Server], bool]]:
+        """Each server's rows, `every_s` apart but for changes of status; with true where it has just appeared."""
+        return ((_stamped(entry), starts) for entry, starts in follow(self._ticks, "server", every_s))
 
-    def findings(self) -> Iterator[Stamped[Finding]]:
-        return _stamped(self._ticks.of_kind("finding"))
+    def findings(self, every_s: float = 0.0) -> Iterator[tuple[Stamped[Finding], bool]]:
+        """Likewise for each finding and its severity."""
+        return ((_stamped(entry), starts) for entry, starts in follow(self._ticks, "finding", every_s))

@@ -90,8 +90,7 @@ def test_any_frames_come_back_as_they_were_also_through_the_tolerant_reader(path
     frames = [frame(tick, **content) for tick, content in enumerate(contents)]
     write_recording(path, frames, overwrite=True)
     for _ in range(2):
-        with Recording(path) as recording:
-            assert list(recording.frames()) == frames
+        assert read_all(path) == frames
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
 
 
@@ -133,8 +132,19 @@ def test_the_lists_and_the_ends_of_a_long_recording(long):
         assert (recording.first, recording.last) == (frames[0], frames[-1])
         assert [(each.time, each.row.code) for each in recording.events()] == [(frames[1000].time, "xid")]
         assert [each.elapsed_s for each in recording.metas()] == [5.001, 700.001, 1400.001]
-        assert [each.row for each in recording.servers()] == [each.servers[0] for each in frames]
+        assert [each.row for each, _ in recording.servers()] == [each.servers[0] for each in frames]
         assert recording.points() == recording.warnings == []
+
+
+def test_following_a_server_keeps_each_change_and_the_ends_of_each_spell(path):
+    def servers(tick):
+        server = types.Server('http://a,"b"', 'x",ok,', (0, 1), "stalled" if tick == 13 else "ok")
+        return (server,) * (not 27 <= tick < 30)
+
+    write_recording(path, [frame(tick, servers=servers(tick)) for tick in range(35)])
+    with Recording(path) as recording:
+        found = {int(each.elapsed_s): starts for each, starts in recording.servers(every_s=9.5)}
+    assert found == {0: True, 10: False, 13: False, 14: False, 24: False, 26: False, 30: True, 34: False}
 
 
 @pytest.mark.parametrize("most", [1, 2, 50])
@@ -254,6 +264,8 @@ def read_all(path):
         assert recording.thinned(2)[-1] == frames[-1]
         assert [each.row for each in recording.events()] == [event for each in frames for event in each.events]
         assert [each.row for each in recording.points()] == [point for each in frames for point in each.points]
+        assert [each.row for each, _ in recording.servers()] == [one for each in frames for one in each.servers]
+        assert [each.row for each, _ in recording.findings()] == [one for each in frames for one in each.findings]
         return frames
 
 

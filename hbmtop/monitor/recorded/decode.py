@@ -103,9 +103,6 @@ class Layout:
     def kind(self, row: Sequence[str]) -> str:
         return row[self._places["kind"]].lower()
 
-    def cell(self, row: Sequence[str], name: str) -> str:
-        return row[self._places[name]] if name in self._places else ""
-
     def has_tick(self, row: Sequence[str]) -> bool:
         return row[self._places["tick"]].isdigit() and bool(row[self._places["time"]] and self.kind(row))
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from io import BytesIO
 from typing import IO
 
 from hbmtop.base import limits
 from hbmtop.base.errors import HbmtopError
 
 _FIRST_BLOCK = 1 << 13  # a seek reads little; a scan soon reads much
-_LARGEST_BLOCK = 1 << 20
+_LARGEST_BLOCK = 1 << 17  # a larger one falls out of the CPU's cache
 
 
 class Lines:
@@ -57,16 +58,21 @@ class Lines:
             else:
                 size = self._grown(size, end - 1)
 
-    def forward(self, start: int, end: int, holding: bytes = b"") -> Iterator[tuple[int, bytes]]:
-        """Each line that holds those bytes, with its offset. The first is partial if `start` is inside it."""
+    def forward(
+        self, start: int, end: int, without: tuple[bytes, ...] = (), at: int = 0
+    ) -> Iterator[tuple[int, bytes]]:
+        """Lines with their offsets, but for those that have one of `without` at byte `at`.
+
+        The first is partial if `start` is inside it.
+        """
         for offset, block in self._blocks(start, end):
-            stop = 0
-            while stop < len(block) and (hit := block.find(holding, stop)) >= 0:
-                begin, stop = block.rfind(b"\n", 0, hit) + 1, block.find(b"\n", hit) + 1 or len(block)
-                yield offset + begin, block[begin:stop]
+            for line in BytesIO(block):  # unlike bytes.split, this uses memchr
+                if not line.startswith(without, at):
+                    yield offset, line
+                offset += len(line)
 
     def backward(self, start: int, end: int, holding: bytes = b"") -> Iterator[tuple[int, bytes]]:
-        """The same lines, last first."""
+        """The lines that hold those bytes, last first."""
         for offset, block in self._blocks_backward(start, end):
             begin = len(block)
             while begin and (hit := block.rfind(holding, 0, begin - 1)) >= 0:

@@ -4,7 +4,8 @@ import csv
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, starmap
+from operator import attrgetter
 from typing import IO
 
 from hbmtop.base import limits
@@ -21,17 +22,22 @@ _ROW_START = re.compile(
 _HEADER = re.compile(",".join(LEADING).encode() + rb"(?:,[a-z0-9_]+)+\r?\n")
 _READERS: dict[str, Reader] = {"time": cells.plain_time, "int": cells.whole_number, "float": cells.plain_number(float)}
 _PROBES = 128
-_Scan = Callable[[int, int, bytes], Iterator[tuple[int, bytes]]]
+
+
+def _kind(line: bytes) -> bytes:
+    start = line.find(b",") + 1
+    return line[start : line.find(b",", start)]
 
 
 class Ticks:
     def __init__(self, lines: Lines, header: bytes, name: str) -> None:
         names = header.decode().rstrip().split(",")
         csv.field_size_limit(limits.CSV_LINE_CHARS)
-        self.header = header
+        self.header, self.names = header, names
         self.source = Source(name, lines.number, {})
         self._lines, self._width, self._layout = lines, len(names), Layout(names, _READERS, self.source)
         self._metas: list[tuple[int, int, Meta]] = []  # stretches of the file whose setup has been looked up
+        self._rare: dict[str, list[Entry]] | None = None
         self.start = len(header)
         self.end = self._end_of_last_tick()
 
@@ -86,39 +92,41 @@ class Ticks:
             raise self.source.error(offset, f"it has {len(row)} cells, and the header has {self._width}")
         return row
 
-    def _entry(self, offset: int, line: bytes) -> Entry:
+    def entry(self, offset: int, line: bytes) -> Entry:
         return self._layout.entry(offset, self._cells(offset, line))
 
     def _entries(self, lines: Iterator[tuple[int, bytes]]) -> Iterator[Entry]:
-        return (self._entry(offset, line) for offset, line in lines if line.strip() and line != self.header)
+        return (self.entry(offset, line) for offset, line in lines if line.strip() and line != self.header)
 
-    def _lines_of(self, kind: str, scan: _Scan, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-        # With no comma in the needle, the search skips through the runs of commas that make up most of the file.
-        needle, cell = kind.encode(), f"{kind},".encode()
-        return ((at, line) for at, line in scan(start, end, needle) if line.startswith(cell, line.find(b",") + 1))
+    def _first_of(self, kind: bytes, lines: Iterator[tuple[int, bytes]]) -> Entry | None:
+        return next((self.entry(offset, line) for offset, line in lines if _kind(line) == kind), None)
 
-    def _of_kind(self, kind: str, scan: _Scan, start: int, end: int) -> Iterator[Entry]:
-        return (self._entry(offset, line) for offset, line in self._lines_of(kind, scan, start, end))
+    def _last_of(self, kind: bytes, start: int, end: int) -> Entry | None:
+        return self._first_of(kind, self._lines.backward(start, end, holding=kind))
 
-    def of_kind(self, kind: str) -> Iterator[Entry]:
-        return self._of_kind(kind, self._lines.forward, self.start, self.end)
+    def lines_of(self, *kinds: str) -> Iterator[tuple[int, bytes]]:
+        """Every line of these kinds. Most others are turned away by one look at where the first line has its kind."""
+        wanted = {kind.encode() for kind in kinds}
+        others = tuple(f",{kind},".encode() for kind in ("gpu", "server", "host", "finding") if kind not in kinds)
+        place = self._lines.read(self.start, 64).find(b",")
+        lines = self._lines.forward(self.start, self.end, without=others, at=place)
+        return ((offset, line) for offset, line in lines if _kind(line) in wanted)
 
-    def servers(self, every_s: float) -> Iterator[Entry]:
-        """For each server, one row in `every_s` and each row in which its status is new."""
-        layout, given = self._layout, dict[str, tuple[str, float]]()
-        for offset, line in self._lines_of("server", self._lines.forward, self.start, self.end):
-            row = self._cells(offset, line)
-            url, status, now_s = (
-                layout.cell(row, "url"),
-                layout.cell(row, "status"),
-                layout.stamp(offset, row)["elapsed_s"],
-            )
-            before, due_s = given.get(url, ("", 0.0))
-            if status != before or now_s >= due_s:
-                given[url] = status, now_s + every_s
-                yield layout.entry(offset, row)
+    def rare(self, kind: str) -> list[Entry]:
+        """The meta, event or point rows. One pass over the file finds all three."""
+        if self._rare is None:
+            rare: dict[str, list[Entry]] = {"meta": [], "event": [], "point": []}
+            for entry in starmap(self.entry, self.lines_of(*rare)):
+                found = rare[entry.kind]
+                if entry.kind != "meta" or not found or found[-1].value != entry.value:
+                    found.append(entry)
+            self._rare = rare
+        return self._rare[kind]
 
     def _meta_before(self, offset: int) -> Meta | None:
+        if self._rare:
+            before = bisect_left(self._rare["meta"], offset, key=attrgetter("place"))
+            return self._rare["meta"][before - 1].value if before else None
         start, end, known = max(
             (stretch for stretch in self._metas if stretch[0] < offset),
             key=lambda stretch: stretch[:2],
@@ -126,7 +134,7 @@ class Ticks:
         )
         if offset <= end:
             return known
-        entry = next(self._of_kind("meta", self._lines.backward, end, offset), None)
+        entry = self._last_of(b"meta", end, offset)
         start, meta = (entry.place, entry.value) if entry else (start, known)
         if meta:
             self._metas = [*self._metas[-15:], (start, offset, meta)]
@@ -153,11 +161,11 @@ class Ticks:
     def frame_around(self, offset: int) -> Frame | None:
         """The tick that holds the byte at `offset`."""
         start, _ = next(self._lines.backward(self.start, offset + 1))
-        return self._tick_of(next(self._of_kind("host", self._lines.forward, start, self.end), None))
+        return self._tick_of(self._first_of(b"host", self._lines.forward(start, self.end)))
 
     def frame_before(self, offset: int) -> Frame | None:
         """The last tick that ends at `offset` or earlier."""
-        return self._tick_of(next(self._of_kind("host", self._lines.backward, self.start, offset), None))
+        return self._tick_of(self._last_of(b"host", self.start, offset))
 
     def _tick_of(self, host: Entry | None) -> Frame | None:
         if host is None:

@@ -78,18 +78,18 @@ class Episode:
     """
 
     def __init__(self, start: Stamped[Finding]) -> None:
-        self.start, self.end_s, self.last_tick = start, start.elapsed_s, start.tick
+        self.start, self.end_s = start, start.elapsed_s
         self.finding = self._candidate = start.row
-        self._ticks = 0
+        self._rows = 0
 
     def extend(self, stamped: Stamped[Finding], tick_s: float) -> None:
-        self.end_s, self.last_tick = stamped.elapsed_s + tick_s, stamped.tick
+        self.end_s = stamped.elapsed_s + tick_s
         if rank(stamped.row.severity) > rank(self.finding.severity):
-            self._candidate, self._ticks = stamped.row, 0
+            self._candidate, self._rows = stamped.row, 0
         elif stamped.row.severity != self.finding.severity:
             return
-        self._ticks += 1
-        if self._ticks.bit_count() == 1:
+        self._rows += 1
+        if self._rows.bit_count() == 1:
             self.finding, self._candidate = self._candidate, stamped.row
 
     @property
@@ -129,41 +129,41 @@ def digest(recording: Recording, name: str, tag: str = "") -> Digest:
     span_s = last.elapsed_s - first.elapsed_s
     tick_s = span_s / (last.tick - first.tick) if span_s and last.tick > first.tick else first.meta.interval_s or 1.0
     every_s = min(0.95 * RATE_WINDOW_S, span_s / _ROWS_A_SERVER)
+    metas = recording.metas()  # first, since it makes each later seek cheap
     return Digest(
         name,
         tag,
         recording.thinned(_FRAMES),
-        recording.metas(),
-        _histories(recording.servers(every_s), tick_s, every_s),
-        _episodes(recording.findings(), tick_s),
+        metas,
+        _histories(recording.servers(every_s), tick_s),
+        _episodes(recording.findings(span_s / _ROWS_A_SERVER), tick_s),
         [event for event in recording.events() if event.row.change == "happened"],
         latest(point.row for point in recording.points()),
         recording.warnings,
     )
 
 
-def _histories(rows: Iterable[Stamped[Server]], tick_s: float, every_s: float) -> list[History]:
+def _histories(rows: Iterable[tuple[Stamped[Server], bool]], tick_s: float) -> list[History]:
     histories: dict[str, History] = {}
-    for stamped in rows:
+    for stamped, appears in rows:
         server = stamped.row
         history = histories.get(server.url) or histories.setdefault(server.url, History(server))
         if server.model or not history.server.model:
             history.server = server
         history.first_seen.setdefault(server.status, stamped.time)
         readings = history.readings
-        # A reading holds until the next, unless the server was absent in between.
-        if readings and (gap_s := stamped.elapsed_s - readings[-1].elapsed_s) <= every_s + 5 * tick_s:
-            readings[-1] = readings[-1]._replace(span_s=gap_s)
+        if not appears:  # the reading before held until this one
+            readings[-1] = readings[-1]._replace(span_s=stamped.elapsed_s - readings[-1].elapsed_s)
         readings.append(Reading(stamped.elapsed_s, tick_s, *_kept(server)))
     return list(histories.values())
 
 
-def _episodes(rows: Iterable[Stamped[Finding]], tick_s: float) -> list[Episode]:
+def _episodes(rows: Iterable[tuple[Stamped[Finding], bool]], tick_s: float) -> list[Episode]:
     episodes: list[Episode] = []
     standing: dict[tuple[str, str | None, int | None], Episode] = {}
-    for stamped in rows:
+    for stamped, starts in rows:
         subject = stamped.row.code, stamped.row.url, stamped.row.gpu
-        if subject not in standing or stamped.tick > standing[subject].last_tick + 1:
+        if starts:
             episodes.append(Episode(stamped))
             standing[subject] = episodes[-1]
         standing[subject].extend(stamped, tick_s)
