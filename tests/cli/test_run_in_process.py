@@ -1,16 +1,19 @@
 """`hbmtop run` on the mock box, on servers that are already up, and with flags that it refuses."""
 
 import json
+import math
 import shlex
 import socket
+from pathlib import Path
 
 import pytest
 
 from hbmtop.base import limits
 from hbmtop.base.errors import HbmtopError
 from hbmtop.cli import main, run_plan
+from hbmtop.monitor.baseline import BaselineBuilder
 from hbmtop.monitor.recording import Recording
-from hbmtop.workloads import trial, weights
+from hbmtop.workloads import measure, trial, weights
 from tests.workloads.fake_vllm import FakeVllm
 
 QUICK = "--input-len 16 --output-len 8 --interval 0.1 --duration 0.3"
@@ -27,6 +30,7 @@ def run(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(run_plan, "read_gpus", no_driver)
     monkeypatch.setattr("hbmtop.workloads.servers._QUIET_S", 0.01)
     monkeypatch.setattr(trial, "_DRAIN_S", 0.3)
+    monkeypatch.setattr(measure, "_LAG_FLOOR_S", math.inf)  # a busy host must not decide a point's status
     for name in ("VLLM_API_KEY", "HF_TOKEN"):  # so that what a run sets is undone
         monkeypatch.setenv(name, "")
     for name in ("XDG_CACHE_HOME", "HF_HUB_CACHE"):
@@ -59,14 +63,15 @@ def test_the_mock_obeys_batch_precision_and_tp_and_says_that_it_is_simulated(run
 
 
 def test_a_clock_sweep_on_the_mock_names_the_setting_of_least_energy(run):
-    clocks = "--sm-clock 1980,1200 --allow-clock-changes --max-slowdown 60%"
-    _, out, err = run(f"--mock --tp 4 --batch 4 --input-len 16 --output-len 32 --duration 3 {clocks} --json")
+    clocks = "--sm-clock 1980,1200 --allow-clock-changes --max-slowdown 100%"
+    _, out, err = run(
+        f"--mock --tp 4 --batch 4 --input-len 16 --output-len 32 --interval 0.1 --duration 2 {clocks} --json"
+    )
     high, low = summary(out)["points"]
     assert low["power_w"] < high["power_w"]
-    if low["status"] == high["status"] == "ok":  # a busy host may make the load lag
-        least = min(high, low, key=lambda point: point["joules_per_token"])
-        assert summary(out)["least_energy"][0]["sm_clock"] == least["sm_clock"]
-        assert f"slowdown of 60%:\n  SM {least['sm_clock']} MHz" in err
+    least = min(high, low, key=lambda point: point["joules_per_token"])
+    assert summary(out)["least_energy"][0]["sm_clock"] == least["sm_clock"]
+    assert f"slowdown of 100%:\n  SM {least['sm_clock']} MHz" in err
 
 
 def test_replicas_are_loaded_together_and_each_has_its_own_verdict(run, tmp_path):
@@ -77,8 +82,7 @@ def test_replicas_are_loaded_together_and_each_has_its_own_verdict(run, tmp_path
     points = summary(out)["points"]
     assert status == 1
     assert [(point["point"], point["replica"]) for point in points] == [(n, r) for n in (1, 2) for r in (1, 2, 3)]
-    assert all(word not in (points[0]["reason"] or "") for word in ("cut short", "prefix", "traffic"))
-    assert points[1]["status"] == "invalid"
+    assert (points[0]["status"], points[1]["status"]) == ("ok", "invalid")
     assert "cut short" in points[1]["reason"]
     assert "prefix cache" in points[1]["reason"]
     assert (points[2]["status"], points[2]["tokens_per_s"]) == ("failed", None)
@@ -90,7 +94,7 @@ def test_live_traffic_is_refused_and_with_force_spoils_the_point(run):
         status, _, err = run(f"--url {server.url} {QUICK}")
         assert (status, server.bodies) == (1, [])
         assert "live traffic (50 in flight)" in err
-        status, out, _ = run(f"--url {server.url} {QUICK} --duration 2 --force --json")
+        status, out, _ = run(f"--url {server.url} {QUICK} --duration 0.1 --batch 1,2 --force --json")
     assert status == 0
     assert "Other traffic" in summary(out)["points"][0]["reason"]
 
@@ -172,12 +176,17 @@ def test_resume_refuses_another_sweep_and_has_nothing_to_do_after_a_whole_one(ru
         assert recording.last.meta.run["batch"] == [1, 2]
 
 
-def test_a_run_too_short_for_a_baseline_saves_none_and_says_so(run, tmp_path):
-    status, _, err = run(f"--mock {QUICK} --save-baseline b.json")
+def test_a_baseline_is_built_from_the_frames_under_load_and_too_few_save_none(run, tmp_path, monkeypatch):
+    frames, add = [], BaselineBuilder.add
+    monkeypatch.setattr(BaselineBuilder, "add", lambda builder, frame: (frames.append(frame), add(builder, frame)))
+    status, _, err = run(f"--mock {QUICK} --output-len 32 --batch 1,2 --save-baseline b.json")
+    assert frames
+    assert all(frame.servers for frame in frames)
     assert (status, (tmp_path / "b.json").exists()) == (1, False)
     assert "No baseline was saved" in err
 
 
+BASELINE = Path(__file__).parents[1] / "samples" / "baseline-v1.json"
 MANY = ",".join(map(str, range(1, 102)))
 
 
@@ -207,6 +216,7 @@ MANY = ",".join(map(str, range(1, 102)))
         ("--mock --record no/such/r.csv", 1, "Cannot write"),
         ("--mock --save-baseline no/such/b.json", 1, "Cannot write"),
         ("--mock --record a --save-baseline ./a", 2, "same file"),
+        (f"--mock --tp 8 --precision int4 --baseline {BASELINE}", 1, "is refused"),
         ("--mock --resume", 2, "--record FILE.csv --resume"),
         ("--accelerator h100 --tp 4 --vllm no/such/vllm", 1, "not a program"),
         ("--dry-run --precision int8", 2, "--checkpoint int8=PATH_OR_ID"),

@@ -54,6 +54,7 @@ class FakeVllm(ThreadingHTTPServer):
 
     def metrics(self):
         counts = self.counts
+        self.add(generated=1000 * self.faults.get("others", 0))
         values = {
             "num_requests_running": counts["running"] + self.faults.get("others", 0),
             "num_requests_waiting": 0,
