@@ -1,0 +1,76 @@
+"""Start a real vLLM, and load it."""
+
+import json
+import threading
+import urllib.request
+from contextlib import contextmanager, suppress
+from random import Random
+
+import psutil
+
+from hbmtop.workloads.launcher import VllmProcess, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_TOKENS = 128  # on a CPU
+TINY = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "torch_dtype": "bfloat16",
+}
+
+
+@contextmanager
+def real_server(launcher, model, *flags):
+    port = free_port()
+    address = ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "2048", "--enforce-eager"]
+    server = VllmProcess([launcher, "serve", str(model), *address, *flags], {}, port)
+    try:
+        server.wait_until_ready(print, threading.Event())
+        yield server
+    finally:
+        server.stop()
+
+
+def tiny_server(launcher, folder, *flags):
+    """Four layers of dummy weights: no download."""
+    (folder / "config.json").write_text(json.dumps(TINY))
+    dummy = ("--served-model-name", "tiny", "--load-format", "dummy", "--skip-tokenizer-init")
+    return real_server(launcher, folder, *dummy, *flags)
+
+
+def engine_processes(server):
+    return [one for one in psutil.Process(server.pid).children(recursive=True) if one.name().startswith("VLLM::")]
+
+
+def complete(url, **body):
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as reply:
+        return json.load(reply)
+
+
+@contextmanager
+def clients(url, count, input_len, output_len, model="tiny"):
+    """Each sends one request after another. Those in flight at the end go on until the server stops."""
+    done = threading.Event()
+
+    def client(random):
+        with suppress(OSError):
+            while not done.is_set():
+                prompt = [random.randrange(100, 30_000) for _ in range(input_len)]
+                complete(url, model=model, prompt=prompt, max_tokens=output_len, ignore_eos=True)
+
+    for seed in range(count):
+        threading.Thread(target=client, args=(Random(seed),), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
