@@ -56,7 +56,8 @@ class ReplayViewer(Viewer):
 
     def hints(self) -> list[tuple[str, str]]:
         pause = ("space", "play" if self._playback.paused or self._playback.ended else "pause")
-        return [pause, ("n p", "finding"), ("←→ [] {}", "seek"), ("+-", "speed"), ("z", "zoom")]
+        go = [("enter", "go there")] if self.state.screen == "Events" else []
+        return [*go, pause, ("n p", "finding"), ("←→ [] {}", "seek"), ("+-", "speed"), ("z", "zoom")]
 
     def status_lines(self, width: int) -> list[Line]:
         playback = self._playback

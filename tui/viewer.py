@@ -100,7 +100,7 @@ class Viewer:
         return used
 
     def _tabs(self) -> tuple[tuple[str, str], ...]:
-        return _TABS if self.state.progress or self.state.points else _TABS[:-1]
+        return _TABS if self.state.progress or self.state.points or self.state.frame.meta.run else _TABS[:-1]
 
     def _navigate(self, key: str) -> bool:
         state, tabs = self.state, dict(self._tabs())

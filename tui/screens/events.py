@@ -1,25 +1,38 @@
 """What was raised, cleared or happened, newest first."""
 
+from collections.abc import Sequence
+
 from hbmtop.base.units import count
 from hbmtop.collectors.endpoint import short_name
-from hbmtop.tui.lines import Line, cell, cut_short, rule, wrap
+from hbmtop.monitor.frame import Event
+from hbmtop.tui.lines import Line, cell, cut_short, rule, text_width, wrap
 from hbmtop.tui.marks import clock_time, nothing_to_show, status_role
 from hbmtop.tui.state import Logged, Screen, State
 
 _DETAIL_LINES = 5
 
 
-def event_line(logged: Logged, time_role: str = "dim", *, date: bool = False) -> Line:
-    event = logged.event
-    cleared = event.change == "cleared"
-    where = (short_name(event.url or "") + ("" if event.gpu is None else f" GPU{event.gpu}")).strip()
-    return [
-        (f"{logged.time[5:10]} " * date + clock_time(logged.time), time_role),
-        (" " + cell("cleared" if cleared else event.severity, 9), "ok" if cleared else status_role(event.severity)),
-        (f"{where:<10} ", ""),
-        (f"{event.code:<11} ", "dim" if cleared else "bold"),
-        (event.message, "dim" if cleared else ""),
-    ]
+def _where(event: Event) -> str:
+    return (short_name(event.url or "") + ("" if event.gpu is None else f" GPU{event.gpu}")).strip()
+
+
+def event_lines(events: Sequence[Logged], *, date: bool = False) -> list[Line]:
+    """In columns. The first span of each line is its time."""
+    where_width = min(28, max((text_width(_where(each.event)) for each in events), default=0))
+    code_width = min(20, max((text_width(each.event.code) for each in events), default=0))
+    lines: list[Line] = []
+    for time, _, event in events:
+        cleared = event.change == "cleared"
+        lines.append(
+            [
+                (f"{time[5:10]} " * date + clock_time(time), "dim"),
+                (f" {'cleared' if cleared else event.severity:<9}", "ok" if cleared else status_role(event.severity)),
+                (cell(_where(event), where_width) + " ", ""),
+                (cell(event.code, code_width) + " ", "dim" if cleared else "bold"),
+                (event.message, "dim" if cleared else ""),
+            ]
+        )
+    return lines
 
 
 class Events(Screen):
@@ -40,9 +53,10 @@ class Events(Screen):
         self._page = max(1, height - 2 - _DETAIL_LINES)
         start = max(0, min(at - self._page // 2, len(events) - self._page))
         date = events[0].time[:10] != events[-1].time[:10]
-        for place, logged in enumerate(events[start : start + self._page], start):
+        page = events[start : start + self._page]
+        for logged, ((time, role), *rest) in zip(page, event_lines(page, date=date), strict=True):
             later = logged.elapsed_s > state.frame.elapsed_s
-            lines.append(event_line(logged, "chosen" if place == at else "faint" if later else "dim", date=date))
+            lines.append([(time, "chosen" if logged is events[at] else "faint" if later else role), *rest])
         chosen = events[at]
         lines += [[]] * (1 + self._page - len(lines))
         lines.append(rule(f"{chosen.time[:10]} {clock_time(chosen.time)}  {chosen.event.code}", width))

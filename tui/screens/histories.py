@@ -79,7 +79,7 @@ def overview_plots(state: State, width: int, height: int) -> list[Line]:
     loads = [history for server in servers for history in _load(server)]
     if len(loads) * _NARROWEST > width:
         loads = loads[::2]
-    lower = min(10, height * 2 // 5)
+    lower = min(13, height * 2 // 5)
     upper = history_grid(state, speeds, len(speeds), width, height - lower)
     return upper + history_grid(state, loads, len(loads), width, lower)
 

@@ -1,11 +1,13 @@
 """The verdicts, each server with its GPUs, and the history of measured against expected."""
 
+from itertools import islice
+
 from hbmtop.monitor.frame import Gpu, Server
 from hbmtop.outputs.verdict import verdicts
 from hbmtop.tui.lines import Line, rule
 from hbmtop.tui.marks import nothing_to_show, verdict_block
 from hbmtop.tui.screens.box_table import Row, box_table
-from hbmtop.tui.screens.events import event_line
+from hbmtop.tui.screens.events import event_lines
 from hbmtop.tui.screens.histories import SMALLEST_PLOT, overview_plots
 from hbmtop.tui.state import Screen, State
 
@@ -73,10 +75,6 @@ class Overview(Screen):
 
     @staticmethod
     def _events(state: State, width: int, count: int) -> list[Line]:
-        lines: list[Line] = []
-        for logged in reversed(state.events) if count else ():
-            if logged.elapsed_s <= state.frame.elapsed_s:
-                lines.append(event_line(logged))
-                if len(lines) == count:
-                    break
+        past = (each for each in reversed(state.events) if each.elapsed_s <= state.frame.elapsed_s)
+        lines = event_lines(list(islice(past, count)))
         return [rule("Latest events", width), *lines] if lines else []

@@ -11,7 +11,7 @@ from hbmtop.monitor.frame import Server
 from hbmtop.predictor.setup import Load, scheduler_limits, setup_from_dict
 from hbmtop.predictor.step import step_model
 from hbmtop.predictor.throughput import Prediction, predict
-from hbmtop.tui.lines import Line, as_many_as_fit, beside, cell, cut_short, rule, shares, wrap
+from hbmtop.tui.lines import Line, Span, as_many_as_fit, beside, cell, cut_short, rule, shares, wrap
 from hbmtop.tui.marks import nothing_to_show, server_note
 from hbmtop.tui.screens.what_if import KNOBS, Case, changed, present, turn
 from hbmtop.tui.screens.why import NO_SERVER
@@ -20,6 +20,7 @@ from hbmtop.tui.xy_plot import Axis, XyPlot
 
 _NO_SETUP = "There is no roofline until the server's model, precision and GPUs are known."
 _ROOFLINE = "TFLOP/s against FLOP/byte"
+_KNOB_WIDTHS, _RESULT_WIDTHS = (12, 14, 17), (10, 11, 14)
 _TRAIL_S = 120.0
 _TERA = 1e12
 
@@ -61,36 +62,29 @@ class Roofline(Screen):
         return True
 
     def _table(self, state: State, server: Server, now: Case, then: Case | None, width: int) -> list[Line]:
-        widths = shares(width, 2, 2)
-        size = min(16, (widths[0] - 13) // 2)
-        turned = min(size + 1, widths[0] - 13 - (own := size - 1))
-        knobs: list[Line] = []
+        knobs = [_row(_KNOB_WIDTHS, ("", ""), "now", ("what if ", "bold"), "bold")]
         for at, knob in enumerate(KNOBS):
             before, after = (_shown(case.value(knob)) for case in (now, then or now))
             other = f"←{after}→" if at == self._knob else f"{after} " if after != before else ""
-            knobs.append(
-                [
-                    (knob, "chosen" if at == self._knob else "dim"),
-                    (" " * (13 - len(knob)) + cell(before, own, right=True), ""),
-                    (cell(other, turned, right=True), "what_if" if after != before else "key"),
-                ]
-            )
+            name = (knob, "chosen" if at == self._knob else "dim")
+            knobs.append(_row(_KNOB_WIDTHS, name, before, (other, "what_if" if after != before else "key")))
         engines = server.engines or 1
-        before_rows, after_rows = _results(now, engines, None), _results(then, engines, now) if then else {}
-        results: list[Line] = [
-            [
-                (cell(name, 13), "dim"),
-                (cell(value, size, right=True), ""),
-                (cell(after_rows.get(name, ""), size, right=True), "what_if"),
-            ]
-            for name, value in before_rows.items()
-        ]
-        headings: list[Line] = [[("now".rjust(13 + first) + "what if".rjust(size), "bold")] for first in (own, size)]
-        return [
-            rule("What if", width, server_note(state.frame, server.url)),
-            *beside([[headings[0], *knobs], [headings[1], *results]], widths),
-            *_remarks(then or now, width),
-        ]
+        afters = _results(then, engines, now) if then else {}
+        results = [_row(_RESULT_WIDTHS, ("", ""), "now", ("what if", "bold"), "bold")]
+        for title, before in _results(now, engines, None).items():
+            results.append(_row(_RESULT_WIDTHS, (title, "dim"), before, (afters.get(title, ""), "what_if")))
+        left = max(sum(_KNOB_WIDTHS), width // 2 - 1)
+        table = beside([knobs, results], [left, width - left - 2]) if width >= 80 else knobs + results[1:]
+        return [rule("What if", width, server_note(state.frame, server.url)), *table, *_remarks(then or now, width)]
+
+
+def _row(widths: tuple[int, int, int], name: Span, now: str, then: Span, now_role: str = "") -> Line:
+    return [
+        name,
+        (" " * (widths[0] - len(name[0])), ""),
+        (cell(now, widths[1], right=True), now_role),
+        (cell(then[0], widths[2], right=True), then[1]),
+    ]
 
 
 def _present(state: State, server: Server) -> Case:

@@ -1,4 +1,4 @@
-"""A run's progress, and its points: measured against expected, as a table and as bars."""
+"""A run's progress, and its points: measured against expected, as a table and as a plot."""
 
 from collections.abc import Sequence
 
@@ -94,7 +94,7 @@ def _ratio(point: Point) -> float | None:
 def _figures(point: Point) -> dict[str, str]:
     return {
         "tok/s": rate(point.tokens_per_s),
-        "expected": rate(point.expected_tokens_per_s) + "*" * bool(point.extrapolated and point.expected_tokens_per_s),
+        "expected ": rate(point.expected_tokens_per_s) + " *"[bool(point.extrapolated and point.expected_tokens_per_s)],
         "ratio": percent(_ratio(point)),
         "roof": rate(point.roof_tokens_per_s),
         "TPOT ms": number(point.tpot_ms, 1),
@@ -104,11 +104,22 @@ def _figures(point: Point) -> dict[str, str]:
     }
 
 
+def _settings(points: Sequence[Point]) -> tuple[list[str], list[str]]:
+    """The fields that differ between points, and the text of those that do not."""
+    replicas = len({point.point for point in points}) < len(points)  # else URLs differ only by a restart's port
+    varied, same = [], []
+    for field, title in _SETTINGS.items():
+        known = [point for point in points if point.tokens_per_s is not None or getattr(point, field) is not None]
+        values = {_setting(point, field) for point in known} if field != "url" or replicas else set()
+        if len(values) > 1 or field == "batch":
+            varied.append(field)
+        else:
+            same += [f"{title} {value}" for value in values - {DASH, "0"}]
+    return varied, same
+
+
 def _table(points: Sequence[Point], at: int, width: int, most: int) -> list[Line]:
-    several = len({point.point for point in points}) < len(points)  # else a URL differs only by its restart's port
-    fields = [field for field in _SETTINGS if field != "url" or several]
-    varied = [field for field in fields if len({getattr(point, field) for point in points}) > 1] or ["batch"]
-    same = [f"{_SETTINGS[f]} {_setting(points[0], f)}" for f in fields if f not in varied and getattr(points[0], f)]
+    varied, same = _settings(points)
     start = max(0, min(at - most // 2, len(points) - most))
     shown = points[start : start + most]
     rows = [{"#": str(p.point), **{_SETTINGS[f]: _setting(p, f) for f in varied}, **_figures(p)} for p in shown]
@@ -141,11 +152,16 @@ def _detail(point: Point, width: int) -> list[Line]:
 
 
 def _plot(points: Sequence[Point], width: int, height: int) -> list[Line]:
-    """A point on the diagonal ran as expected."""
-    pairs = [(p.expected_tokens_per_s, p.tokens_per_s, p) for p in points if p.expected_tokens_per_s and p.tokens_per_s]
-    top = round_top(max((max(expected, measured) for expected, measured, _ in pairs), default=1000) * 1.05)
+    """A point on the diagonal ran as expected. Where nothing has an expected value, the roof stands in."""
+    by_roof = any(point.roof_tokens_per_s for point in points) and not any(p.expected_tokens_per_s for p in points)
+    marks = [
+        (predicted, point.tokens_per_s, point.status == "ok")
+        for point in points
+        if point.tokens_per_s and (predicted := point.roof_tokens_per_s if by_roof else point.expected_tokens_per_s)
+    ]
+    top = round_top(max((max(mark[:2]) for mark in marks), default=950) * 1.05)
     plot = XyPlot(Axis(0, top), Axis(0, top), width, height - 1)
     plot.curve([(0, 0), (top, top)], "faint")
-    for expected, measured, point in pairs:
-        plot.mark(expected, measured, *(("●", "measured") if point.status == "ok" else ("○", "warning")))
-    return [rule("Measured against expected", width, [("tok/s", "dim")]), *plot.lines()]
+    for predicted, measured, valid in marks:
+        plot.mark(predicted, measured, *(("●", "measured") if valid else ("○", "warning")))
+    return [rule(f"Measured against {'the roof' if by_roof else 'expected'}", width, [("tok/s", "dim")]), *plot.lines()]
