@@ -52,7 +52,8 @@ class _Drawn:
     scale: tuple[float, int] = (0.0, 0)
     columns: dict[int, _Column] = field(default_factory=dict)
     cells: dict[int, tuple[str, str]] = field(default_factory=dict)  # glyphs and role letters, from the top
-    open_from: int = 0
+    window: Window | None = None
+    shown: range = range(0)
 
 
 def round_top(most: float) -> float:
@@ -66,27 +67,40 @@ def tick_label(value: float) -> str:
     return f"{value:.2g}" if value < 9.95 else compact(value).replace(".0", "")
 
 
-def time_plot(trend: Trend, series: Series, window: Window, width: int, height: int) -> list[Line]:
-    """`height` lines, each with its piece of the axis."""
+def peak(trend: Trend, series: Series, window: Window, width: int) -> float:
+    """The largest value that the plot would show."""
+    return max([column.most for column in _updated(trend, series, window, width).columns.values()])
+
+
+def _updated(trend: Trend, series: Series, window: Window, width: int) -> _Drawn:
     count = max(1, width - AXIS_WIDTH)
     step_s = window.span_s / count
     drawn: _Drawn | None = trend.drawn.get(series.value)
     if drawn is None or drawn.step_s != step_s:
         drawn = trend.drawn[series.value] = _Drawn(step_s)
+    if drawn.window == window:
+        return drawn
     last = math.ceil(window.end_s / step_s)
     shown = range(last - count + 1, last + 1)
-    for at in [at for at in drawn.columns if at < shown.start or at >= drawn.open_from]:
+    finished = range(shown.start, drawn.shown.stop - 1)
+    for at in [at for at in drawn.columns if at not in finished]:
         del drawn.columns[at]
         drawn.cells.pop(at, None)
-    drawn.open_from = last
-    for at in shown[len(drawn.columns) :] if shown.start in drawn.columns else shown:
+    for at in shown[len(drawn.columns) :]:
         drawn.columns[at] = _column(trend, series, at * step_s, step_s, window)
-    top = series.top or round_top(max(series.least_top, *[column.most for column in drawn.columns.values()]))
+    drawn.window, drawn.shown = window, shown
+    return drawn
+
+
+def time_plot(trend: Trend, series: Series, window: Window, width: int, height: int) -> list[Line]:
+    """`height` lines, each with its piece of the axis."""
+    drawn = _updated(trend, series, window, width)
+    top = series.top or round_top(max(series.least_top, peak(trend, series, window, width)))
     if drawn.scale != (top, height):
         drawn.scale, drawn.cells = (top, height), {}
     for at in drawn.columns.keys() - drawn.cells.keys():
         drawn.cells[at] = _cells(drawn.columns[at], top, height)
-    glyphs, letters = map("".join, zip(*[drawn.cells[at] for at in shown], strict=True))
+    glyphs, letters = map("".join, zip(*[drawn.cells[at] for at in drawn.shown], strict=True))
     return [_row(glyphs[y::height], letters[y::height], _axis(y, top, height)) for y in range(height)]
 
 

@@ -102,7 +102,7 @@ def box_table(frame: Frame, cursor: str | int | None, width: int, *, detailed: b
         rows += [(server.url, first), *((None, line) for line in more)]
         rows += gpu_rows([index for index in dict.fromkeys(server.gpus) if index in left])
     if left and frame.servers:
-        rows.append((None, [("no watched server", "dim")]))
+        rows.append((None, [("GPUs of no watched server", "dim")]))
     return rows + gpu_rows(list(left))
 
 

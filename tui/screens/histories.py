@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hbmtop.base.units import number
@@ -10,12 +11,14 @@ from hbmtop.monitor.frame import Gpu, Server
 from hbmtop.tui.lines import Line, beside, line_width, rule, shares
 from hbmtop.tui.marks import bandwidth_share
 from hbmtop.tui.state import State
-from hbmtop.tui.time_plot import Series, time_axis, time_plot
+from hbmtop.tui.time_plot import Series, peak, time_axis, time_plot
 
 SMALLEST_PLOT = 4  # lines, with the title and the axis
 _NARROWEST = 36
 _GAP = 2
-_SPEED = Series("tokens_per_s", "expected_low_tokens_per_s", "expected_high_tokens_per_s", "roof_tokens_per_s")
+_SPEED = Series(
+    "tokens_per_s", "expected_low_tokens_per_s", "expected_high_tokens_per_s", "roof_tokens_per_s", least_top=10
+)
 _LEGENDS: tuple[Line, ...] = (
     [
         ("━", "measured"),
@@ -34,10 +37,11 @@ class History(NamedTuple):
     series: Series
     title: str
     notes: Sequence[Line] = ()  # the first that fits is shown
+    scale: str | None = None  # plots that name the same one share it, so that replicas can be compared by eye
 
 
 def speed_history(server: Server) -> History:
-    return History(server.url, _SPEED, f"{short_name(server.url)} tok/s", _LEGENDS)
+    return History(server.url, _SPEED, f"{short_name(server.url)} tok/s", _LEGENDS, f"{server.model} {server.tp}")
 
 
 def plain_history(source: str | int, series: Series, title: str, now: str) -> History:
@@ -53,9 +57,18 @@ def bandwidth_history(gpu: Gpu, title: str) -> History:
 def history_grid(state: State, histories: Sequence[History], across: int, width: int, height: int) -> list[Line]:
     rows = [histories[at : at + across] for at in range(0, len(histories), across)]
     widths = shares(width, across, _GAP)
+    tops: dict[str | None, float] = {}
+    for row in rows:
+        for one, size in zip(row, widths, strict=False):
+            if one.scale:
+                most = peak(state.trends.of(one.source), one.series, state.window, size)
+                tops[one.scale] = max(tops.get(one.scale, one.series.least_top), most)
     lines: list[Line] = []
     for row, row_height in zip(rows, shares(height, len(rows)), strict=True):
-        blocks = [_titled(state, one, size, row_height) for one, size in zip(row, widths, strict=False)]
+        scaled = [
+            one._replace(series=replace(one.series, least_top=tops[one.scale])) if one.scale else one for one in row
+        ]
+        blocks = [_titled(state, one, size, row_height) for one, size in zip(scaled, widths, strict=False)]
         lines += beside(blocks, widths, _GAP)
     return lines
 

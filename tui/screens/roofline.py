@@ -75,7 +75,11 @@ class Roofline(Screen):
             results.append(_row(_RESULT_WIDTHS, (title, "dim"), before, (afters.get(title, ""), "what_if")))
         left = max(sum(_KNOB_WIDTHS), width // 2 - 1)
         table = beside([knobs, results], [left, width - left - 2]) if width >= 80 else knobs + results[1:]
-        return [rule("What if", width, server_note(state.frame, server.url)), *table, *_remarks(then or now, width)]
+        return [
+            rule("What if", width, server_note(state.frame, server.url)),
+            *table,
+            *_remarks(then or now, server, width),
+        ]
 
 
 def _row(widths: tuple[int, int, int], name: Span, now: str, then: Span, now_role: str = "") -> Line:
@@ -132,7 +136,7 @@ def _results(case: Case, engines: int, against: Case | None) -> dict[str, str]:
     }
 
 
-def _remarks(case: Case, width: int) -> list[Line]:
+def _remarks(case: Case, server: Server, width: int) -> list[Line]:
     found, load = _prediction(case), case.load
     held, longest = _most_at_once(case), case.setup.model.max_len or math.inf
     cautions = (
@@ -142,7 +146,7 @@ def _remarks(case: Case, width: int) -> list[Line]:
         f"Extrapolated: {'; '.join(found.unmeasured) or 'far from any measurement'}." * found.extrapolated,
     )
     assumed = f"Output tok/s, predicted for {load.input_len:,.0f} tokens in and {load.output_len:,.0f} out."
-    text = " ".join(filter(None, (*cautions, assumed)))
+    text = " ".join(filter(None, (*cautions, "Nothing runs now." * (not server.running), assumed)))
     lines = cut_short(wrap(text, width, "what_if" if any(cautions) else "dim"), 2)
     return lines + [[]] * (2 - len(lines))
 

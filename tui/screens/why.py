@@ -98,7 +98,8 @@ def _evidence(server: Server, found: list[Finding], width: int) -> list[Line]:
         lines += wrap(f"{finding.message}{cost} ({finding.code})", width, "", lead)
         if finding.advice:
             lines += wrap(finding.advice, width, "bold", [("  → ", "key")])
-    lines += _causes("Ruled out", (cause for each in found for cause in each.ruled_out), width)
+    unsaid = [each for each in found if not all(cause in each.message for cause in each.ruled_out)]
+    lines += _causes("Ruled out", (cause for each in unsaid for cause in each.ruled_out), width)
     return lines + _causes("Cannot be seen", (cause for each in found for cause in each.unseen), width)
 
 
