@@ -8,7 +8,7 @@ from dataclasses import replace
 from hbmtop.monitor.fleet import FleetReader
 from hbmtop.monitor.fleet_api import connect
 from hbmtop.outputs.exporter import Exporter
-from tests.live import wait_for
+from tests.live import HBMTOP, Terminal, wait_for
 from tests.prometheus import DEPLOY, needs, query, run_prometheus
 from tests.support import mock_frames
 
@@ -75,6 +75,13 @@ def test_a_throttled_box_comes_first_and_alerts_and_a_silent_one_goes_stale(tmp_
         assert ("thermal", 5) in [(finding["code"], finding["gpu"]) for finding in first["findings"]]
         assert (never["instance"], never["status"], never["age_s"]) == ("never", "stale", None)
         assert {row["status"] for row in others} == {"ok"}
+
+        with Terminal([*HBMTOP, "--prometheus", url, "--interval", 0.5]) as terminal:
+            terminal.until(lambda text: re.search(r"▶ SLOW +hot .*thermal GPU5", text))
+            terminal.press("\r")
+            terminal.until(lambda text: "From Prometheus" in text and "H100" in text)
+            terminal.press("q")
+            assert terminal.wait() == 0
 
         prometheus, client = connect(url, {})
         reader = FleetReader(prometheus)

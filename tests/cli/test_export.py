@@ -11,6 +11,7 @@ from hbmtop.collectors.http import Client
 from hbmtop.monitor.recording import Recording
 from hbmtop.outputs.exporter import Exporter
 from tests.live import HBMTOP, wait_for
+from tests.servers import decoding, models_reply, serve
 
 
 @contextmanager
@@ -27,6 +28,13 @@ def exporting(*flags, env=None):
             process.kill()
 
 
+@pytest.fixture
+def url():
+    """Naming a server keeps the exporter from any vLLM that runs on this host."""
+    with serve({"/metrics": decoding(1), "/v1/models": models_reply()}) as server:
+        yield server.url
+
+
 def test_it_serves_and_records_on_loopback_until_it_is_stopped(tmp_path):
     with exporting("--mock", "--interval", 0.2, "--record", tmp_path / "r.csv") as (process, scrape):
         wait_for(lambda: scrape().count("\nhbmtop_server_tokens_per_second{") == 2)
@@ -37,16 +45,18 @@ def test_it_serves_and_records_on_loopback_until_it_is_stopped(tmp_path):
         assert recording.last.servers[0].tokens_per_s is not None
 
 
-def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_other_gpus(fake_nvml):
-    with exporting(env=fake_nvml.env(text="gpu2.delay_ms.*=600000")) as (_, scrape):
+def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_other_gpus(fake_nvml, url):
+    with exporting("--url", url, env=fake_nvml.env(text="gpu2.delay_ms.*=600000")) as (_, scrape):
         wait_for(lambda: scrape().count("\nhbmtop_gpu_memory_clock_hertz{") == 7)
-        assert re.search(r'hbmtop_gpu_status\{.*gpu="2",status="stale"\} 1', scrape())
+        assert re.search(r'hbmtop_gpu_status\{status="stale",gpu="2".*\} 1', scrape())
 
 
-def test_with_no_driver_it_stays_up_and_says_so(fake_nvml):
-    with exporting(env=fake_nvml.env("driver_not_loaded")) as (process, scrape):
+def test_with_no_driver_it_stays_up_and_says_so(fake_nvml, url):
+    with exporting("--url", url, env=fake_nvml.env("driver_not_loaded")) as (process, scrape):
         wait_for(lambda: 'code="no_driver"' in scrape())
-        assert "warning no_driver" in process.stderr.readline()
+        wait_for(lambda: 'hbmtop_server_running{url="' in scrape())
+        process.terminate()
+        assert process.stderr.read().count("warning no_driver") == 1
 
 
 def test_a_port_in_use_costs_no_recording(hbmtop, tmp_path):

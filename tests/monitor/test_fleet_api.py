@@ -1,7 +1,5 @@
 import json
-import threading
 from contextlib import closing, suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import given, settings
@@ -13,31 +11,16 @@ from hbmtop.monitor.fleet import FleetReader
 from hbmtop.monitor.fleet_api import PASSWORD, TOKEN, USER, Prometheus, connect
 from hbmtop.outputs.fleet import json_line, plain
 from tests.fleets import full_frame, samples_of
+from tests.servers import serve
 
 
 def success(result, **more):
     return json.dumps({"status": "success", "data": {"result": result}, **more}).encode()
 
 
-@pytest.fixture(scope="module")
-def refuser():
-    """Answers 401, and repeats what it was sent, as a careless proxy might."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            seen.append((self.path, self.headers["Authorization"]))
-            self.send_response(401)
-            self.end_headers()
-            self.wfile.write(json.dumps({"error": f"bad {self.headers['Authorization']}"}).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}", seen
-        server.shutdown()
+def refuse(handler):
+    """Repeats what it was sent, as a careless proxy might."""
+    handler.reply(401, json.dumps({"error": f"bad {handler.headers['Authorization']}"}).encode())
 
 
 @pytest.mark.parametrize(
@@ -49,12 +32,12 @@ def refuser():
         ("", {"VLLM_API_KEY": "s3cret"}, None),
     ],
 )
-def test_credentials_reach_prometheus_and_no_message(refuser, login, env, header):
-    address, seen = refuser
-    prometheus, client = connect(f"http://{login}{address}/prom/graph?g0.expr=up", env)
-    with closing(client), pytest.raises(HbmtopError, match=f"HTTP 401.*Set {TOKEN}") as raised:
-        prometheus.now()
-    assert seen[-1] == ("/prom/api/v1/query?query=time%28%29", header)
+def test_credentials_reach_prometheus_and_no_message(login, env, header):
+    with serve({"/prom/api/v1/query?query=time%28%29": refuse}) as server:
+        prometheus, client = connect(f"http://{login}127.0.0.1:{server.server_port}/prom/graph?g0.expr=up", env)
+        with closing(client), pytest.raises(HbmtopError, match=f"HTTP 401.*Set {TOKEN}") as raised:
+            prometheus.now()
+    assert [headers.get("Authorization") for _, headers in server.requests] == [header]
     assert "s3cret" not in str(raised.value) + prometheus.url
     assert "b3Bz" not in str(raised.value)
 
