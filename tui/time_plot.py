@@ -6,6 +6,7 @@ A finished column is computed once and kept, so a tick costs a column or two, ho
 import math
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from hbmtop.base.units import compact
@@ -15,7 +16,7 @@ from hbmtop.tui.trends import Trend
 AXIS_WIDTH = 6
 BRAILLE = 0x2800
 DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # of a cell's left and right half, from the bottom
-_ROLES = {" ": "", "m": "measured", "i": "in_range", "e": "range", "r": "roof", "w": "warning"}
+_ROLES = {" ": "", "m": "measured", "i": "in_range", "e": "range", "r": "roof"}
 _RUN = re.compile(r"(.)\1*")
 _ROUND_TOPS = (1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10)
 
@@ -93,7 +94,7 @@ def _updated(trend: Trend, series: Series, window: Window, width: int) -> _Drawn
 
 
 def time_plot(trend: Trend, series: Series, window: Window, width: int, height: int) -> list[Line]:
-    """`height` lines, each with its piece of the axis."""
+    """`height` lines of exactly `width` cells, each with its piece of the axis."""
     drawn = _updated(trend, series, window, width)
     top = series.top or round_top(max(series.least_top, peak(trend, series, window, width)))
     if drawn.scale != (top, height):
@@ -101,7 +102,7 @@ def time_plot(trend: Trend, series: Series, window: Window, width: int, height: 
     for at in drawn.columns.keys() - drawn.cells.keys():
         drawn.cells[at] = _cells(drawn.columns[at], top, height)
     glyphs, letters = map("".join, zip(*[drawn.cells[at] for at in drawn.shown], strict=True))
-    return [_row(glyphs[y::height], letters[y::height], _axis(y, top, height)) for y in range(height)]
+    return [_row(glyphs[y::height], letters[y::height], y, top, height) for y in range(height)]
 
 
 def _column(trend: Trend, series: Series, end_s: float, step_s: float, window: Window) -> _Column:
@@ -156,8 +157,9 @@ def _axis(y: int, top: float, height: int) -> Line:
     return [(label[: AXIS_WIDTH - 1].rjust(AXIS_WIDTH - 1), "dim"), ("┤", "faint")]
 
 
-def _row(glyphs: str, letters: str, axis: Line) -> Line:
-    return axis + [(glyphs[run.start() : run.end()], _ROLES[run[1]]) for run in _RUN.finditer(letters)]
+@lru_cache(maxsize=256)  # most rows are empty, or steady
+def _row(glyphs: str, letters: str, y: int, top: float, height: int) -> Line:
+    return _axis(y, top, height) + [(glyphs[run.start() : run.end()], _ROLES[run[1]]) for run in _RUN.finditer(letters)]
 
 
 def time_axis(window: Window, width: int) -> Line:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hbmtop.base.units import number
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.frame import Gpu, Server
-from hbmtop.tui.lines import Line, beside, line_width, rule, shares
+from hbmtop.tui.lines import Line, fit, line_width, rule, shares
 from hbmtop.tui.marks import bandwidth_share
 from hbmtop.tui.state import State
 from hbmtop.tui.time_plot import Series, peak, time_axis, time_plot
@@ -16,6 +16,7 @@ from hbmtop.tui.time_plot import Series, peak, time_axis, time_plot
 SMALLEST_PLOT = 4  # lines, with the title and the axis
 _NARROWEST = 36
 _GAP = 2
+_BETWEEN = (" " * _GAP, "")
 _SPEED = Series(
     "tokens_per_s", "expected_low_tokens_per_s", "expected_high_tokens_per_s", "roof_tokens_per_s", least_top=10
 )
@@ -69,7 +70,7 @@ def history_grid(state: State, histories: Sequence[History], across: int, width:
             one._replace(series=replace(one.series, least_top=tops[one.scale])) if one.scale else one for one in row
         ]
         blocks = [_titled(state, one, size, row_height) for one, size in zip(scaled, widths, strict=False)]
-        lines += beside(blocks, widths, _GAP)
+        lines += [[span for part in parts for span in (_BETWEEN, *part)][1:] for parts in zip(*blocks, strict=True)]
     return lines
 
 
@@ -77,7 +78,7 @@ def _titled(state: State, history: History, width: int, height: int) -> list[Lin
     window = state.window
     note = next((note for note in history.notes if line_width(note) + len(history.title) + 6 <= width), None)
     plot = time_plot(state.trends.of(history.source), history.series, window, width, height - 2)
-    return [rule(history.title, width, note), *plot, time_axis(window, width)]
+    return [fit(rule(history.title, width, note), width), *plot, fit(time_axis(window, width), width)]
 
 
 def overview_plots(state: State, width: int, height: int) -> list[Line]:

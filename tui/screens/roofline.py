@@ -1,6 +1,8 @@
 """The roofline with the live point, speed against batch, and what a change would give."""
 
+import json
 import math
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 from hbmtop.base.errors import HbmtopError
 from hbmtop.base.units import DASH, compact, number, rate
 from hbmtop.monitor.frame import Server
-from hbmtop.predictor.setup import Load, scheduler_limits, setup_from_dict
+from hbmtop.predictor.setup import Setup, scheduler_limits, setup_from_dict
 from hbmtop.predictor.step import step_model
 from hbmtop.predictor.throughput import Prediction, predict
 from hbmtop.tui.lines import Line, Span, as_many_as_fit, beside, cell, cut_short, rule, shares, wrap
@@ -97,14 +99,19 @@ def _present(state: State, server: Server) -> Case:
         advice = (each.advice for each in state.frame.findings if each.url == server.url and each.code == "no_expected")
         raise HbmtopError(_NO_SETUP, next(advice, ""))
     trend = state.trends.of(server.url)
-    return present(setup_from_dict(stored), server, trend, state.frame.elapsed_s, state.frame.meta.run)
+    return present(_setup(json.dumps(stored)), server, trend, state.frame.elapsed_s, state.frame.meta.run)
+
+
+@lru_cache(maxsize=4)
+def _setup(stored_json: str) -> Setup:
+    return setup_from_dict(json.loads(stored_json))
 
 
 def _shown(value: str | int | None) -> str:
     return value if isinstance(value, str) else number(value)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=256)
 def _prediction(case: Case) -> Prediction:
     return predict(case.setup, case.load)
 
@@ -182,12 +189,11 @@ def _roofline(state: State, server: Server, now: Case, then: Case | None, width:
     return [rule(_ROOFLINE, width), *plot.lines(), legend]
 
 
-@lru_cache(maxsize=8)
 def _by_batch(case: Case, most: int) -> list[tuple[float, Prediction]]:
     """Up to the largest batch that runs at once."""
     held = min(_most_at_once(case), most)
     batches = sorted({min(held, round(2 ** (half / 2))) for half in range(2 * most.bit_length())})
-    return [(batch, predict(case.setup, Load(batch, case.load.input_len, case.load.output_len))) for batch in batches]
+    return [(batch, _prediction(Case(case.setup, replace(case.load, batch=batch)))) for batch in batches]
 
 
 def _speeds(server: Server, now: Case, then: Case | None, width: int, height: int) -> list[Line]:
