@@ -1,8 +1,8 @@
-"""Read a vLLM server: /metrics each time, and /v1/models and /version once for each start."""
+"""Read a vLLM server: its /metrics, and what /v1/models and /version say about it."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from hbmtop.base import limits
@@ -11,7 +11,6 @@ from hbmtop.base.files import parse_json
 from hbmtop.collectors.http import HttpError
 from hbmtop.collectors.vllm_metrics import COUNTERS, EngineReading, Metrics, parse_metrics
 
-_ASK_AGAIN_S = 30.0
 _LONGEST_NAME = 500
 _OTHER_SERVERS = {b"\nsglang": "SGLang", b"\ntgi_": "TGI", b"\nllamacpp": "llama.cpp"}
 
@@ -23,19 +22,23 @@ class ServerReading:
     engines: tuple[EngineReading, ...] = ()
     restarts: int = 0  # seen so far; counters from two sides of one cannot be compared
     started_s: float | None = None  # Unix time
+    model_name: str | None = None  # from the metrics' labels; it may be a path
+
+
+@dataclass(frozen=True, slots=True)
+class About:
     served_name: str | None = None
     model_root: str | None = None  # the repository or folder that was loaded
     max_model_len: int | None = None
     version: str | None = None
     models: int = 1  # base models behind this address
-    models_error: HbmtopError | None = None
+    error: HbmtopError | None = None  # why /v1/models gave nothing
 
 
 class VllmCollector:
     def __init__(self, get: Callable[[str], bytes], clock: Callable[[], float] = time.monotonic) -> None:
         self._get, self._clock = get, clock
-        self._about = ServerReading(0.0)
-        self._ask_at_s = float("-inf")
+        self._restarts = 0
         self._highest: dict[tuple[str, str], float] = {}
         self._started_s: float | None = None
 
@@ -44,19 +47,13 @@ class VllmCollector:
         try:
             body = self._get("/metrics")
         except HttpError as error:
-            if error.refused:
-                self._ask_at_s = float("-inf")
-            return replace(self._about, at_s=self._clock(), error=error.with_traceback(None))
+            return ServerReading(self._clock(), error.with_traceback(None), restarts=self._restarts)
         at_s = (sent_s + self._clock()) / 2
         metrics = parse_metrics(body)
-        if not metrics.engines and (error_page := _not_metrics(body)):
-            return replace(self._about, at_s=at_s, error=error_page)
-        if self._restarted(metrics):
-            self._about, self._ask_at_s = ServerReading(0.0, restarts=self._about.restarts + 1), at_s
-        if at_s >= self._ask_at_s:
-            self._ask_about(metrics)
-        no_stats = None if metrics.engines else _NO_STATS
-        return replace(self._about, at_s=at_s, engines=metrics.engines, error=no_stats, started_s=metrics.started_s)
+        self._restarts += self._restarted(metrics)
+        problem = None if metrics.engines else _not_metrics(body) or _NO_STATS
+        name = _text(next(iter(metrics.model_names), None))
+        return ServerReading(at_s, problem, metrics.engines, self._restarts, metrics.started_s, name)
 
     def _restarted(self, metrics: Metrics) -> bool:
         """Compares with the last value of each counter that was seen, so that a gap cannot hide a fall."""
@@ -74,34 +71,33 @@ class VllmCollector:
         self._highest.update(counters)
         return restarted
 
-    def _ask_about(self, metrics: Metrics) -> None:
-        version, _ = self._json("/version")
-        listing, error = self._json("/v1/models")
-        entries = listing.get("data")
-        entries = entries if isinstance(entries, list) else []
-        bases = [entry for entry in entries if isinstance(entry, dict) and not entry.get("parent")]  # not adapters
-        base = bases[0] if bases else {}
-        length = base.get("max_model_len")
-        self._about = ServerReading(
-            0.0,
-            restarts=self._about.restarts,
-            served_name=_text(base.get("id")) or _text(next(iter(metrics.model_names), None)),
-            model_root=_text(base.get("root")),
-            max_model_len=length if type(length) is int and 0 < length <= limits.TOKENS else None,
-            version=_text(version.get("version")),
-            models=len({str(entry.get("root")) for entry in bases}) or 1,
-            models_error=error,
-        )
-        self._ask_at_s = float("inf") if base and version else self._clock() + _ASK_AGAIN_S
 
-    def _json(self, path: str) -> tuple[dict[str, Any], HbmtopError | None]:
-        try:
-            value = parse_json(self._get(path))
-        except HttpError as error:
-            return {}, error.with_traceback(None)
-        except ValueError:
-            value = None
-        return (value, None) if isinstance(value, dict) else ({}, HbmtopError(f"{path} is not what vLLM answers."))
+def read_about(get: Callable[[str], bytes]) -> About:
+    version, _ = _json(get, "/version")
+    listing, error = _json(get, "/v1/models")
+    entries = listing.get("data")
+    entries = entries if isinstance(entries, list) else []
+    bases = [entry for entry in entries if isinstance(entry, dict) and not entry.get("parent")]  # not LoRA adapters
+    base = bases[0] if bases else {}
+    length = base.get("max_model_len")
+    return About(
+        served_name=_text(base.get("id")),
+        model_root=_text(base.get("root")),
+        max_model_len=length if type(length) is int and 0 < length <= limits.TOKENS else None,
+        version=_text(version.get("version")),
+        models=len({str(entry.get("root")) for entry in bases}) or 1,
+        error=error,
+    )
+
+
+def _json(get: Callable[[str], bytes], path: str) -> tuple[dict[str, Any], HbmtopError | None]:
+    try:
+        value = parse_json(get(path))
+    except HttpError as error:
+        return {}, error.with_traceback(None)
+    except ValueError:
+        value = None
+    return (value, None) if isinstance(value, dict) else ({}, HbmtopError(f"{path} is not what vLLM answers."))
 
 
 _NO_STATS = HbmtopError(

@@ -13,7 +13,14 @@ from hbmtop.collectors.model_config import inside
 from hbmtop.collectors.processes import LocalServer
 
 _ADDRESS_FLAGS = ("host", "port", "uds", "ssl-certfile", "config")
-_SWITCHES = ("enforce-eager", "enable-expert-parallel", "enable-prefix-caching", "disable-log-stats", "headless")
+_SWITCHES = (
+    "enforce-eager",
+    "enable-expert-parallel",
+    "enable-prefix-caching",
+    "enable-chunked-prefill",
+    "disable-log-stats",
+    "headless",
+)
 _SPEED_FLAGS = (
     "model",
     "dtype",

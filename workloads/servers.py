@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.http import Client, HttpError
-from hbmtop.collectors.vllm import ServerReading, VllmCollector
+from hbmtop.collectors.vllm import ServerReading, VllmCollector, read_about
 from hbmtop.monitor.target import Target
 from hbmtop.workloads.command import Command
 from hbmtop.workloads.generator import Destination
@@ -80,9 +80,10 @@ def connect(target: Target, gpus: tuple[int, ...], vocab_size: int | None) -> Se
     reading = collector.read()
     if isinstance(reading.error, HttpError):
         raise reading.error
-    if reading.models_error or not reading.served_name:
-        raise reading.models_error or HbmtopError(f"{endpoint.url} lists no model.", "Check that it is a vLLM server.")
-    return Served(target, Destination(endpoint, reading.served_name, vocab_size, key), gpus, collector.read)
+    about = read_about(get)
+    if not about.served_name:
+        raise about.error or HbmtopError(f"{endpoint.url} lists no model.", "Check that it is a vLLM server.")
+    return Served(target, Destination(endpoint, about.served_name, vocab_size, key), gpus, collector.read)
 
 
 def refuse_if_busy(servers: Sequence[Served]) -> None:

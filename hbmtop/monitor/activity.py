@@ -27,7 +27,7 @@ class Activity:
         self._meters = [EngineMeter() for _ in reading.engines]
         self._had_setup = False
 
-    def add(self, reading: ServerReading, setup: Setup | None, fit: Fit | None) -> Work:
+    def add(self, reading: ServerReading, setup: Setup | None, fit: Fit | None, max_model_len: int | None) -> Work:
         """Take a reading, and return the work that it adds."""
         engines, self.at_s = reading.engines, reading.at_s
         if setup and not self._had_setup:  # what was timed without a setup has no predicted time
@@ -36,7 +36,7 @@ class Activity:
         works = [meter.add(reading.at_s, engine, setup) for meter, engine in zip(meters, engines, strict=True)]
         self._rates.add(reading.at_s, engines)
         values = self._rates.values() | kv_values(engines, meters)
-        longest = setup.max_model_len if setup else reading.max_model_len
+        longest = setup.max_model_len if setup else max_model_len
         until_full = [seconds_until_full(self._rates.of_engine(at), one, longest) for at, one in enumerate(meters)]
         values["kv_full_in_s"] = min((left_s for left_s in until_full if left_s is not None), default=None)
         self.expectation = expect(setup, meters, values["tokens_per_s"], self._rates.tokens_an_output(), fit)

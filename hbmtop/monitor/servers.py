@@ -9,7 +9,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.http import Client, HttpError
 from hbmtop.collectors.processes import LocalServer, Processes, Usage
-from hbmtop.collectors.vllm import ServerReading, VllmCollector
+from hbmtop.collectors.vllm import About, ServerReading, VllmCollector, read_about
 from hbmtop.monitor.activity import Activity, life_of
 from hbmtop.monitor.baseline import Baseline, Fit
 from hbmtop.monitor.cpu import UsageMeter
@@ -52,12 +52,16 @@ class ServerWatch:
         self.refusal: HbmtopError | None = None  # of the baseline
         self.activity: Activity | None = None
         self._simulated, self._processes, self._baseline = sources.simulated, processes, baseline
-        self._client = Client(self.endpoint, os.environ.get("VLLM_API_KEY"), _TIMEOUT_S)
-        get = partial(sources.get, self.url) if sources.get else self._client.get
-        self._scrape = Job(VllmCollector(get, sources.clock).read, 1.0)
+        # The model list has a connection of its own, so that if it hangs the scrapes go on.
+        self._clients = [Client(self.endpoint, os.environ.get("VLLM_API_KEY"), _TIMEOUT_S) for _ in range(2)]
+        scrape, self._ask = (partial(sources.get, self.url) if sources.get else one.get for one in self._clients)
+        self._scrape = Job(VllmCollector(scrape, sources.clock).read, 1.0)
         self._usage: Job[Usage | None] = Job(self._read_usage, 1.0)
-        self._inspect: Job[tuple[Any, Inspection]] = Job(self._read_files, float("inf"))
+        self._inspect: Job[tuple[Any, About, Inspection]] = Job(self._read_setup, float("inf"))
         self._inspected: Any = None
+        self._about = About()
+        self._labelled: str | None = None
+        self._comebacks = 0
         self._usage_meter, self._cpu = UsageMeter(), dict[str, Any]()
         self._hardware = Hardware()
         self._derived_from: Any = None
@@ -68,7 +72,7 @@ class ServerWatch:
 
     def close(self) -> None:
         if not self._scrape.busy:
-            self._client.close()
+            self._clients[0].close()
 
     def set_local(self, local: LocalServer | None) -> None:
         if local and local.pid != (self.local.pid if self.local else None):
@@ -86,27 +90,40 @@ class ServerWatch:
         local = self.local
         return self._processes.usage(local) if local else None
 
-    def _inspection_key(self) -> Any:
-        return self.local and (self.local.pid, self.local.argv), self.reading and self.reading.model_root
+    @property
+    def _answering(self) -> bool:
+        return self.reading is not None and not isinstance(self.reading.error, HttpError)
 
-    def _read_files(self) -> tuple[Any, Inspection]:
-        key, reading = self._inspection_key(), self.reading or ServerReading(0.0)
-        return key, inspect(self.local, reading.model_root, reading.models_error)
+    def _inspection_key(self) -> Any:
+        """It changes whenever another server may have taken the address."""
+        return self.local and (self.local.pid, self.local.argv), self.reading and self.reading.restarts, self._comebacks
+
+    def _read_setup(self) -> tuple[Any, About, Inspection]:
+        key, about = self._inspection_key(), read_about(self._ask) if self._answering else self._about
+        self._clients[1].close()
+        return key, about, inspect(self.local, about)
 
     def take_scrape(self) -> None:
         if ended := self._scrape.take():
-            self.reading, self._fresh = ended[0], True
-            if not isinstance(self.reading.error, HttpError):
+            was_answering, self.reading, self._fresh = self._answering, ended[0], True
+            if self._answering:
                 self._good_at_s, self._answered = ended[1], True
+                self._comebacks += not was_answering
 
     def inspection_jobs(self) -> list[Job[Any]]:
-        """Call it after `take_scrape`, since the reply may name the model."""
-        if not self.local and (not self.reading or isinstance(self.reading.error, HttpError)):
+        """Call it after `take_scrape`: a server is asked about itself only once it answers."""
+        if not (self.local or self._answering):
             return []
+        self._take_inspection()
         if self._inspected != self._inspection_key():
             self._inspect.again()
-        self._inspect.every_s = float("inf") if self.inspection.model else _INSPECT_AGAIN_S
+        whole = self.inspection.model and self._about.served_name and self._about.version
+        self._inspect.every_s = float("inf") if whole else _INSPECT_AGAIN_S
         return [self._inspect]
+
+    def _take_inspection(self) -> None:
+        if ended := self._inspect.take():
+            self._inspected, self._about, self.inspection = ended[0]
 
     def row(self, now_s: float, stale_s: float, gpus: Sequence[GpuValues]) -> tuple[Server, ServerFacts]:
         self.gpus = self.target.gpus or gpus_of(self.pids, gpus, self.gpus)
@@ -120,17 +137,18 @@ class ServerWatch:
         status, error = self._state(reading, age_s, stale_s)
         activity = self.activity if status == "unknown" and not error else None
         watts = [gpu.get("power_w") for gpu in own]
+        self._labelled = reading.model_name or self._labelled
         model = self.target.model or self.inspection.model
         server = Server(
             self.url,
-            reading.served_name or (model.name if model else None),
+            self._about.served_name or self._labelled or (model.name if model else None),
             self.gpus,
             status,
             age_s,
             power_w=round(sum(filter(None, watts)), 1) if watts and None not in watts else None,
             precision=self.derived.precision,
             tp=self.derived.tp,
-            engine_version=reading.version,
+            engine_version=self._about.version,
             **(self._cpu if self.local and status != "down" else {}),
             **(activity.values if activity else {}),
         )
@@ -155,16 +173,21 @@ class ServerWatch:
         return ("stale", _SLOW_REPLY) if age_s is None or age_s > stale_s else ("unknown", error)
 
     def _update_setup(self, reading: ServerReading, own: Sequence[GpuValues]) -> None:
-        if ended := self._inspect.take():
-            self._inspected, self.inspection = ended[0]
+        self._take_inspection()
         if not reading.engines and self.derived.setup:
             return
         self._hardware = hardware_of(own, self._hardware)
-        inputs = self.target, self.inspection, self._hardware, len(reading.engines) or 1, live_settings(reading)
-        if (inputs, reading.models) == self._derived_from:
+        inputs = (
+            self.target,
+            self.inspection,
+            self._hardware,
+            len(reading.engines) or 1,
+            live_settings(reading, self._about),
+        )
+        if (inputs, self._about.models) == self._derived_from:
             return
-        self._derived_from = inputs, reading.models
-        self.derived = derive(*inputs) if reading.models == 1 else Derived(unknown=(_SEVERAL,))
+        self._derived_from = inputs, self._about.models
+        self.derived = derive(*inputs) if self._about.models == 1 else Derived(unknown=(_SEVERAL,))
         self.stored_setup = setup_to_dict(self.derived.setup) if self.derived.setup else None
         self._fit = self.refusal = None
         if self._baseline and self.derived.setup:
@@ -184,7 +207,7 @@ class ServerWatch:
             or reading.at_s - self.activity.at_s > WINDOW_S + stale_s
         ):
             self.activity = Activity(reading)
-        work = self.activity.add(reading, self.derived.setup, self._fit)
+        work = self.activity.add(reading, self.derived.setup, self._fit, self._about.max_model_len)
         if factor := self.activity.expectation.time_factor:
             self._work_s += work.total_s * factor
             self._busy_s += work.busy_s

@@ -11,7 +11,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.base.files import parse_json
 from hbmtop.collectors.model_config import inside, is_hub_id
 from hbmtop.collectors.processes import LocalServer
-from hbmtop.collectors.vllm import ServerReading
+from hbmtop.collectors.vllm import About, ServerReading
 from hbmtop.collectors.vllm_flags import read_flags, speed_flags, whole_number
 from hbmtop.monitor.resolve import resolve_model
 from hbmtop.monitor.target import Target
@@ -35,14 +35,14 @@ class Inspection:
     problem: HbmtopError = field(default_factory=lambda: HbmtopError("The model is not known yet.", _GIVE_MODEL))
 
 
-def inspect(local: LocalServer | None, model_root: str | None, models_error: HbmtopError | None) -> Inspection:
+def inspect(local: LocalServer | None, about: About) -> Inspection:
     """Reads files, which may hang."""
     flags = None
     try:
         flags = speed_flags(read_flags(local)) if local else None
-        name = (flags or {}).get("model") or model_root
+        name = (flags or {}).get("model") or about.model_root
         if not name:
-            why = models_error or HbmtopError("The server does not name its model.")
+            why = about.error or HbmtopError("The server does not name its model.")
             return Inspection(flags, None, HbmtopError(why.message, f"{why.hint} {_GIVE_MODEL}".strip()))
         return Inspection(flags, _model(name, local, _overrides(flags or {})))
     except HbmtopError as error:
@@ -97,9 +97,9 @@ class Derived:
     unknown: tuple[HbmtopError, ...] = ()
 
 
-def live_settings(reading: ServerReading) -> dict[str, Any]:
+def live_settings(reading: ServerReading, about: About) -> dict[str, Any]:
     """The fields of a Setup that the server's replies give."""
-    settings: dict[str, Any] = {"engine_version": reading.version, "max_model_len": reading.max_model_len}
+    settings: dict[str, Any] = {"engine_version": about.version, "max_model_len": about.max_model_len}
     if reading.engines:
         engine = reading.engines[0]
         settings |= {"kv_capacity_tokens": engine.kv_capacity_tokens, "kv_dtype": engine.cache_dtype}

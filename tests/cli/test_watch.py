@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,16 @@ def test_a_server_that_never_answers_holds_up_no_other(fake_nvml):
         with JsonWatch(*urls, "--interval", 0.2, env=fake_nvml.env("busy")) as watch:
             frame = watch.until(lambda frame: frame["servers"][1]["status"] == "idle" and frame["gpus"])
     assert frame["servers"][0]["status"] in ("stale", "down")
+
+
+def test_a_model_list_that_hangs_does_not_stop_the_scrapes(fake_nvml):
+    release = threading.Event()
+    routes = {"/metrics": decoding(0, batch=0), "/v1/models": lambda _: release.wait(60) and None}
+    with serve(routes) as server, JsonWatch("--url", server.url, env=fake_nvml.env()) as watch:
+        watch.until(lambda frame: frame["servers"][0]["status"] == "idle")
+        watch.until(lambda _: [path for path, _ in server.requests].count("/metrics") >= 3)
+        release.set()
+    assert [path for path, _ in server.requests].count("/v1/models") == 1
 
 
 def test_a_closed_pipe_ends_it_quietly():

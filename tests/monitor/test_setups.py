@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from hbmtop.collectors.vllm import About
 from hbmtop.monitor.placement import gpus_of, hardware_of, memory_split
 from hbmtop.monitor.setups import Hardware, derive, inspect
 from hbmtop.monitor.target import Target
@@ -18,7 +19,7 @@ GIB = 2**30
 
 def derived(*arguments, hardware=FOUR_H100, root=None, local=None, **given):
     local = local or (local_server(*arguments) if arguments else None)
-    return derive(Target(URL, **given), inspect(local, root, None), hardware, 1, {})
+    return derive(Target(URL, **given), inspect(local, About(model_root=root)), hardware, 1, {})
 
 
 def advice(result):
