@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError
+from hbmtop.base.tables import column_name, parse_number
 from hbmtop.base.units import GIB
 from hbmtop.predictor.names import squash
 
@@ -129,12 +130,19 @@ def match_nvml_name(name: str) -> Accelerator | None:
 
 def accelerator_from_values(values: Mapping[str, Any], source: str) -> Accelerator:
     """The accelerator that the values of an accelerator file describe. `source` names the file in errors."""
+    values = {column_name(key): value for key, value in values.items()}
     schema = values.get("schema", SCHEMA)
-    if schema != SCHEMA:
+    if schema not in (SCHEMA, str(SCHEMA)):
         raise HbmtopError(
             f"{source} has schema {str(schema)[:20]}, and this hbmtop reads schema {SCHEMA}.", "Upgrade hbmtop."
         )
     accelerator = accelerator_from_known_keys(values, source)
+    families = sorted({str(preset.family) for preset in ACCELERATORS.values()})
+    if accelerator.family not in (None, *families):
+        raise HbmtopError(
+            f"{source}: the family {str(accelerator.family)[:40]!r} is unknown.",
+            f"Leave it out, or use one of {', '.join(families)}.",
+        )
     needs = {
         "bandwidth_gb_s": ("bandwidth_gb_s", "achieved_bandwidth_gb_s"),
         "memory_gb": ("memory_gb", "memory_gib_reported"),
@@ -159,10 +167,10 @@ def accelerator_from_known_keys(values: Mapping[str, Any], source: str) -> Accel
 
 def _figure(key: str, value: Any, source: str) -> float:
     try:
-        number = -1.0 if isinstance(value, bool) else float(value)
+        number = parse_number(value, None) if isinstance(value, str) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = -1.0
-    if not (1e-6 <= number <= 1e9 or (key == "reserved_mib" and number == 0)):
+    if isinstance(value, bool) or not (1e-6 <= number <= 1e9 or (key == "reserved_mib" and number == 0)):
         raise HbmtopError(
             f"{source}: {key} is {str(value)[:40]!r}, not a positive number in the unit of its name.",
             "Write a plain number, or leave the key out if it is unknown.",

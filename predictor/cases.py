@@ -21,13 +21,9 @@ INPUTS: Mapping[str, type] = {
     "model": str,
     "accelerator": str,
     "precision": str,
-    "batch": float,
     "kv_dtype": str,
     "tp": float,
     "pp": float,
-    "input_len": float,
-    "output_len": float,
-    "mode": str,
     "engine": str,
     "engine_version": str,
     "mem_clock": float,
@@ -40,6 +36,10 @@ INPUTS: Mapping[str, type] = {
     "draft_len": float,
     "acceptance": float,
     "eager": bool,
+    "mode": str,
+    "input_len": float,
+    "output_len": float,
+    "batch": float,
 }
 _OF_LOAD = ("batch", "input_len", "output_len", "mode")
 _NOT_OF_SETUP = ("model", "accelerator", "precision", *_OF_LOAD)

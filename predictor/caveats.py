@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hbmtop.predictor.engines import NEWEST, version_number
+from hbmtop.predictor.engines import MEASURED_ENGINES, NEWEST, version_number
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import memory_speed
 from hbmtop.predictor.schedule import USUAL_ACCEPTANCE
@@ -19,12 +19,14 @@ def _of_device(steps: StepModel) -> Iterator[str]:
     setup, device = steps.setup, steps.setup.accelerator
     if not device.is_rated:
         yield f"{device.name} has measured figures only: they give a roof, and there is no expected value."
-    elif not steps.has_expected:
+    elif device.family == "unmeasured":
         yield f"No serving measurements back {device.name}, so there is no expected value."
+    elif not steps.has_expected:
+        yield f"{device.name} lacks a rated figure, so there is no expected value; an accelerator file can give it."
     if steps.peak_flops == float("inf"):
-        yield "Its arithmetic rate is unknown, so the roof counts memory reads only."
+        yield f"The arithmetic rate of {device.name} is unknown, so the roof counts memory reads only."
     elif steps.bandwidth_bytes_s == float("inf"):
-        yield "Its memory bandwidth is unknown, so the roof counts arithmetic only."
+        yield f"The memory bandwidth of {device.name} is unknown, so the roof counts arithmetic only."
     if steps.rates.weight_only and PRECISIONS[setup.precision].arithmetic != "fp16":
         yield f"{device.name} has no {setup.precision} rate on record, so the weights are multiplied in 16 bits."
     if setup.cpu_offload_gb and not (device.host_gb_s or device.achieved_host_gb_s):
@@ -48,6 +50,8 @@ def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
         yield f"{longest:,.0f} tokens are over the limit of {model.name}, {model.max_len:,}; vLLM refuses by default."
     elif setup.max_model_len and length > setup.max_model_len:
         yield f"Requests of {length:,.0f} tokens are over --max-model-len {setup.max_model_len}."
+    if setup.engine not in MEASURED_ENGINES:
+        yield f"The engine {setup.engine[:40]!r} is not known: it gets vLLM's overheads and TensorRT-LLM's memory rules."
     if setup.engine == "vllm" and setup.engine_version and version_number(setup.engine_version) == NEWEST:
         yield f"The version {setup.engine_version[:40]!r} is not that of a release, so the newest vLLM is assumed."
     if setup.draft_len and setup.acceptance is None:

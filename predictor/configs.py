@@ -94,10 +94,11 @@ class _Keys:
 
 def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     """The model that the values of a `config.json` describe."""
-    nested = next((config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), Mapping)), {})
+    parts = (config.get(key) for key in ("text_config", "llm_config"))
+    nested: Mapping[str, Any] = next((part for part in parts if isinstance(part, Mapping)), {})
     values = {**config, **{key: value for key, value in nested.items() if value is not None}}
     keys = _Keys(values, name)
-    kind = str(values.get("model_type") or "")
+    kind = str(values.get("model_type") or "").strip().lower()
     hidden = keys.required("hidden_size", "n_embd", "d_model")
     layers = keys.required("num_hidden_layers", "n_layer", "num_layers")
     ungated = kind in _UNGATED_TYPES

@@ -3,18 +3,19 @@
 import re
 from functools import lru_cache
 
+from hbmtop.predictor.names import squash
+
 NEWEST = (10**6, 0)  # stands for an unknown version
 V1_ENGINE = (0, 8)  # vLLM's rewritten core became the default
 COUNTS_GRAPHS = (0, 21)  # CUDA graphs come out of the budget (v1/worker/gpu_worker.py)
 SIZES_FROM_FREE_MEMORY = (0, 34)  # the pool takes what is free after warm-up (v1/worker/extensible_kv_cache.py)
 MEASURED_ENGINES = frozenset(("vllm", "trtllm", "nim", "sglang"))
 
-_SPELLINGS = {"": "vllm", "tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"}
+_SPELLINGS = {"tensorrtllm": "trtllm", **{name: name for name in MEASURED_ENGINES}}
 
 
 def engine_name(text: str) -> str:
-    name = text.strip().lower()
-    return _SPELLINGS.get(name, name)
+    return _SPELLINGS.get(squash(text), text.strip().lower() or "vllm")
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from hbmtop.predictor.configs import config_of, model_from_config
 from hbmtop.predictor.precisions import find_precision, quantization_config
 from hbmtop.predictor.shapes import Model
 
-__all__ = ["Model", "config_of", "find_model", "model_from_config", "model_names"]
+__all__ = ["Model", "config_of", "find_model", "is_own_checkpoint", "model_from_config", "model_names"]
 
 # Words of a hub id that change neither the shape nor the precision.
 _SAME_SHAPE = frozenset(("meta", "hf", "chat", "instruct", "base", "quantized", "dynamic"))
@@ -32,6 +32,12 @@ def _entries() -> dict[str, Any]:
 
 def model_names() -> list[str]:
     return list(_entries())
+
+
+def is_own_checkpoint(hub_id: str) -> bool:
+    """Whether a preset was made from this very repository."""
+    ids = (one for entry in _entries().values() for one in (entry["hub_id"], *entry.get("checkpoints", {}).values()))
+    return hub_id.lower() in map(str.lower, ids)
 
 
 def _key(name: str) -> tuple[str, ...]:

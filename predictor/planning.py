@@ -68,6 +68,8 @@ def changes_that_fit(setup: Setup, most_gpus: int, load: Load | None = None) -> 
         smaller = PRECISIONS[name].weight_bytes < PRECISIONS[setup.precision].weight_bytes
         if smaller and _fits(replace(setup, precision=name), load):
             changes.append(f"--precision {name} fits.")
+    if setup.accelerator.family == "unmeasured" or not setup.accelerator.is_rated:
+        return changes  # vLLM offloads from GPUs only
     sizes = range(1, min(limits.OFFLOAD_GIB, math.ceil(plan.weights_bytes / setup.devices / GIB)) + 1)
     if offload := first_true(sizes, lambda size: _fits(replace(setup, cpu_offload_gb=size), load)):
         changes.append(f"--cpu-offload-gb {offload} fits, but is slow.")

@@ -24,15 +24,6 @@ class Cycle(NamedTuple):
     seconds: float
     tokens_per_s: float
 
-    @property
-    def prompt_share(self) -> float:
-        """Of the time, in steps that carry prompts."""
-        return self.prompt_steps * self.prompt_step.total_s / self.seconds
-
-    @property
-    def main_step(self) -> StepTime:
-        return self.prompt_step if self.prompt_share > 0.5 else self.decode_step
-
 
 def mean_context(load: Load) -> float:
     return load.input_len + load.output_len / 2
@@ -81,7 +72,7 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
         requests, waves = running, 1
     # Under PP each stage works on its own micro-batch. Under one request, the engine is idle part of the time.
     share = max(1.0, requests / min(setup.pp, max(1.0, running)))
-    prompt_steps = max(1.0, share * load.input_len / budget)
+    prompt_steps = max(waves, share * load.input_len / budget)
     if load.mode == "static":  # all prompts first
         decode_steps, decodes = own_steps * waves, share / waves
         beside_prompts = 0.0
@@ -95,16 +86,24 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
     prompt_step = steps.step(beside_prompts, context, prompt_tokens, load.input_len / 2, setup.draft_len)
     decode_step = steps.step(decodes, context, 0, 0, setup.draft_len)
     seconds = prompt_steps * prompt_step.total_s + decode_steps * decode_step.total_s
+    rate = requests * load.output_len / seconds
     return Cycle(
-        *(running, limit, requests),
-        *(prompt_steps, prompt_tokens, prompt_step),
-        *(decode_steps, decodes, decode_step),
-        *(seconds, requests * load.output_len / seconds),
+        running,
+        limit,
+        requests,
+        prompt_steps,
+        prompt_tokens,
+        prompt_step,
+        decode_steps,
+        decodes,
+        decode_step,
+        seconds,
+        rate,
     )
 
 
-def roof_tokens_per_s(steps: StepModel, load: Load) -> float:
-    """The rate of the best schedule: all memory but the weights' is pool, and prompts hide behind weight reads."""
+def roof_of(steps: StepModel, load: Load) -> tuple[float, str]:
+    """Tokens/s of the best schedule, and its bound: all free memory is pool, and prompts hide behind weight reads."""
     setup, context = steps.setup, mean_context(load)
     most_seqs = setup.max_num_seqs * setup.pp if setup.max_num_seqs else math.inf
     running, _ = admitted(steps, load, steps.plan.kv_ceiling_tokens, most_seqs)
@@ -112,5 +111,6 @@ def roof_tokens_per_s(steps: StepModel, load: Load) -> float:
     count = steps_to_decode(setup, load) + 1
     decode = steps.step(share * (count - 1) / count, context, 0, 0, setup.draft_len)
     prompts = steps.step(0, 0, share * load.input_len, load.input_len / 2)
-    seconds = max(count * decode.roof_s, (count * decode.flops + prompts.flops) / steps.peak_flops)
-    return running * load.output_len / seconds
+    arithmetic_s = (count * decode.flops + prompts.flops) / steps.peak_flops
+    seconds, bound = max((count * decode.roof_s, decode.bound), (arithmetic_s, "compute"))
+    return running * load.output_len / seconds, bound

@@ -191,7 +191,8 @@ def setup_from_dict(values: Mapping[str, Any]) -> Setup:
             checkpoints=tuple(stored.get("checkpoints", {}).items()),
             gated=bool(stored.get("gated")),
         )
-        plain = {"precision": model.precision} | {n: values[n] for n in _PLAIN_FIELDS if values.get(n) is not None}
+        plain: dict[str, Any] = {name: values[name] for name in _PLAIN_FIELDS if values.get(name) is not None}
+        plain.setdefault("precision", model.precision)
         setup = Setup(model, accelerator_from_known_keys(values["accelerator"], "The stored accelerator"), **plain)
         version_number(setup.engine_version)
         hash(setup)

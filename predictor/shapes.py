@@ -64,6 +64,13 @@ class Model:
         tables = self.head_params * (1 if self.tied_embeddings else 2)
         return self.attention_params() + self.mlp_params + self.expert_params + tables
 
+    @property
+    def plain_layers(self) -> float:
+        """The layers, weighted by their chain of large kernels. A plain one has five: attention and four products."""
+        routing = 2 + 2 * bool(self.shared_expert_width)  # the router, and sorting tokens; a shared expert's products
+        latent = 2 + bool(self.query_latent_dim) if self.latent_dim else 0  # into and out of the latent space
+        return self.layers + (self.expert_layers * routing + self.layers * latent) / 5
+
     def stored_kv_heads(self, tp: int) -> int:
         """Over all ranks: each holds at least one, so they are copied when TP exceeds them."""
         return max(self.kv_heads, tp)

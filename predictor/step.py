@@ -105,10 +105,11 @@ class StepModel:
         engine = generation(setup.engine, setup.engine_version)
         factor = constants["instinct_layer_factor"] if setup.accelerator.family == "instinct" else 1
         self.layer_s = constants[f"{engine}_layer_us"] * 1e-6 * factor / self.rates.sm_speed
+        self.kernels_s = setup.model.plain_layers * self.layer_s
         self.host_s = constants["step_ms"] * 1e-3
         self.sequence_s = constants[f"{engine}_sequence_us"] * 1e-6
         self.context_s = constants["v0_context_ns"] * 1e-9 if engine == "v0" else 0.0
-        self.launch_s = _EAGER_LAYER_S * setup.model.layers * setup.eager
+        self.launch_s = _EAGER_LAYER_S * setup.model.plain_layers * setup.eager
 
     def matrix_bytes(self, tokens: float) -> float:
         """Read in one step: the dense matrices, and the experts that any token picks if each picks by itself."""
@@ -159,7 +160,7 @@ class StepModel:
             wire = tokens * self.hidden_bytes * self.wire_s_per_byte
             allreduce = 2 * layers * joined(self.allreduce_latency_s, wire, ALLREDUCE_POWER)
 
-        weights, kernels = reads, layers * self.layer_s
+        weights, kernels = reads, self.kernels_s
         if draft_tokens and decodes:  # a drafter of one layer and the output head, as in EAGLE
             drafter = self.dense_bytes / layers * self.matrix_s_per_byte + self.head_bytes / self.reached_bytes_s
             weights += draft_tokens * drafter

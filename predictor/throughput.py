@@ -7,9 +7,11 @@ from hbmtop.base.errors import UsageError
 from hbmtop.predictor.caveats import caveats
 from hbmtop.predictor.memory import devices_needed, longest_request, starts_for
 from hbmtop.predictor.ranges import expected_range
-from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_tokens_per_s, steps_to_decode
+from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_of, steps_to_decode
 from hbmtop.predictor.setup import Load, Setup
 from hbmtop.predictor.step import StepModel, step_model
+
+NEEDS_SHORTER = "vLLM starts only with --max-model-len"  # how that warning begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +29,7 @@ class Prediction:
     roof_tokens_per_s: float | None = None
     tpot_ms: float | None = None
     ttft_ms: float | None = None  # of a prompt that arrives alone, with no queue
-    bound: str | None = None  # what sets the roof of the steps that take most of the time
+    bound: str | None = None  # what sets the roof: memory, compute or offload
     extrapolated: bool = False
     warnings: tuple[str, ...] = ()
     unmeasured: tuple[str, ...] = ()  # what makes it extrapolated
@@ -65,10 +67,9 @@ def predict_with(steps: StepModel, load: Load) -> Prediction:
     setup, plan = steps.setup, steps.plan
     request_tokens = setup.model.attended(load.input_len + load.output_len)
     fits, longest, warnings = starts_for(setup, plan, load), longest_request(setup, plan), caveats(steps, load)
-    if fits and not plan.fits:
+    if fits and not plan.fits and setup.accelerator.family != "unmeasured":
         warnings += (
-            f"vLLM starts only with --max-model-len {longest} or less: "
-            f"the pool cannot hold the model's {setup.model.max_len:,} tokens.",
+            f"{NEEDS_SHORTER} {longest} or less: the pool cannot hold the model's {setup.model.max_len:,} tokens.",
         )
     return Prediction(
         fits=fits,
@@ -87,10 +88,10 @@ def predict_with(steps: StepModel, load: Load) -> Prediction:
 
 
 def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
-    served, roof = cycle(steps, load), roof_tokens_per_s(steps, load)
+    served, (roof, bound) = cycle(steps, load), roof_of(steps, load)
     physics = {
         "roof_tokens_per_s": roof,
-        "bound": served.main_step.bound,
+        "bound": bound,
         "running": served.running,
         "limit": served.limit,
     }

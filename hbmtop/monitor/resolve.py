@@ -10,7 +10,7 @@ from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.base.files import read_json
 from hbmtop.collectors.model_config import cached_snapshot, download_config, inside, is_hub_id, read_config
 from hbmtop.predictor.accelerators import ACCELERATORS, Accelerator, accelerator_from_values, find_accelerator
-from hbmtop.predictor.models import Model, config_of, find_model, model_from_config, model_names
+from hbmtop.predictor.models import Model, config_of, find_model, is_own_checkpoint, model_from_config, model_names
 from hbmtop.predictor.names import nearest
 
 
@@ -34,7 +34,7 @@ def resolve_model(
     env: Mapping[str, str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Model:
-    """A path, else a preset, else the local cache, else the hub.
+    """A path, else a preset, else the local cache, else the hub. The cache comes before a preset's namesake.
 
     `root` and `env` are those of the process that named the model, and `overrides` is its --hf-overrides.
     """
@@ -56,10 +56,15 @@ def _find(text: str, download: bool, root: Path, env: Mapping[str, str] | None) 
     path = inside(root, _expanded(text))
     if text and (_is_path(text) or _exists(path)):
         return model_from_config(read_config(path), text)
-    if preset := find_model(text):
+    preset = find_model(text)
+    if preset and ("/" not in text or is_own_checkpoint(text)):
+        return preset
+    # Anyone may publish other weights under a preset's name, so their config counts where it is at hand.
+    snapshot = cached_snapshot(text, root, env)
+    if preset and not snapshot:
         return preset
     presets = f"The nearest presets are {nearest(text, model_names())}."
-    if snapshot := cached_snapshot(text, root, env):
+    if snapshot:
         config = read_config(snapshot)
     elif download and "/" in text and is_hub_id(text):
         try:
@@ -71,7 +76,10 @@ def _find(text: str, download: bool, root: Path, env: Mapping[str, str] | None) 
             f"The model {text[:200]!r} is not a preset, a path or in the Hugging Face cache.",
             f"{presets} --model also takes a config.json, its folder, or a hub id (owner/name).",
         )
-    return replace(model_from_config(config, text), hub_id=text)
+    model = replace(model_from_config(config, text), hub_id=text)
+    if preset and (model.params, model.precision) == (preset.params, preset.precision):
+        return replace(model, name=preset.name, checkpoints=preset.checkpoints, gated=preset.gated)
+    return model
 
 
 def resolve_accelerator(text: str) -> Accelerator:

@@ -21,6 +21,7 @@ from hbmtop.predictor.throughput import Prediction, predict
 NUMERIC_COLUMNS = (*(name for name, kind in INPUTS.items() if kind is float), *MEASURED)
 ADDED_COLUMNS = (*RESULT_KEYS, "error")
 
+_USUAL_COLUMNS = ("model", "accelerator", "precision", "tp", "batch", "input_len", "output_len")
 _SHARES = ("gpu_memory_utilization", "acceptance")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?", re.ASCII)
@@ -156,11 +157,13 @@ def write_answers(table: Table, defaults: Mapping[str, Any], out: IO[str], *, as
         else:
             writer.writerow([*(_text_cell(cells[place]) for place in kept), *map(_result_cell, results.values())])
         scores.add(answer.row, answer.case, answer.prediction, answer.error)
-    return [*_columns_read(table, [table.columns[place] for place in kept]), *scores.lines()]
+    return [*_columns_read(table, [table.columns[place] for place in kept], defaults), *scores.lines()]
 
 
-def _columns_read(table: Table, columns: list[str]) -> list[str]:
+def _columns_read(table: Table, columns: list[str], defaults: Mapping[str, Any]) -> list[str]:
     """A misspelt column would take its default without a word."""
     others = [name[:40] for name in columns if name and name not in INPUTS and not name.startswith("measured_")]
     lines = [f"Inputs read from {table.path}: {', '.join(name for name in columns if name in INPUTS)}."]
+    if absent := [name for name in _USUAL_COLUMNS if name not in columns and name not in defaults]:
+        lines.append(f"No column or flag, so the default: {', '.join(absent)}.")
     return [*lines, f"Passed through unread: {', '.join(others[:30])}."] if others else lines

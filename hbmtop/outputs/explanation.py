@@ -79,8 +79,8 @@ def _workings(steps: StepModel, served: Cycle, context: float) -> dict[str, str]
         return f"{_si(size, 'B')} at {_si(speed, 'B/s')}, {speed / steps.bandwidth_bytes_s:.0%} of rated{what}"
 
     wire_s = tokens * steps.hidden_bytes * steps.wire_s_per_byte
-    kernels = f"{model.layers} layers × {_si(steps.layer_s, 's')}"
-    if steps.launch_s > step.total_s - step.overhead_s + model.layers * steps.layer_s:
+    kernels = f"{model.layers} layers × {_si(steps.kernels_s / model.layers, 's')}"
+    if steps.launch_s > step.total_s - step.overhead_s + steps.kernels_s:
         kernels = f"waiting for {_si(steps.launch_s, 's')} of eager launches"
     sequences = f"batch {_amount(served.decodes)} × {_si(steps.sequence_s + context * steps.context_s, 's')}"
     why = ", with drafting" if setup.draft_len else ", with unpacking" if steps.rates.weight_only else ""

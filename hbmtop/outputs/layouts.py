@@ -15,6 +15,7 @@ from hbmtop.predictor.memory import longest_request, memory_plan
 from hbmtop.predictor.planning import changes_that_fit, smallest_pp, smallest_tp, valid_tps
 from hbmtop.predictor.rates import GPUS_A_BOX
 from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.throughput import NEEDS_SHORTER
 from hbmtop.workloads.weights import DTYPES, choose_weights
 
 _CHECKPOINT = "CHECKPOINT"
@@ -155,7 +156,7 @@ def render_plan(plan: Plan) -> list[str]:
         f"{model.name} on {plan.count} × {names}; {load.input_len:,} tokens in and {load.output_len:,} out{target}",
         "",
     ]
-    general = (text for one in plan.layouts for text in one.prediction.warnings if "--max-model-len" not in text)
+    general = (text for one in plan.layouts for text in one.prediction.warnings if NEEDS_SHORTER not in text)
     lines += warning_lines((*plan.notes, *general))
     if not serving:
         return [*lines, "No layout serves this load.", *(line for one in _changes(plan) for line in labelled("", one))]
@@ -201,7 +202,7 @@ def _comparison(serving: list[Layout]) -> list[str]:
     for layout in serving:
         if top and layout.tokens_per_s and layout.setup.accelerator not in best:
             best[layout.setup.accelerator] = f"{layout.tokens_per_s / top:.0%} with {_title(layout, True)}"
-    return labelled("compared", "; ".join(best.values()))
+    return labelled("compared", "; ".join(best.values())) if len(best) > 1 else []
 
 
 def _choice(plan: Plan, several: bool) -> list[str]:
@@ -228,7 +229,7 @@ def _changes(plan: Plan) -> list[str]:
     if devices := _fewest_devices(setup, plan.load):
         changes.append(f"--count {devices} fits.")
     for change in changes_that_fit(setup, plan.count, plan.load):
-        changes.append(f"hbmtop predict --tp {setup.tp} {change}" if "offload" in change else change)
+        changes.append(f"vLLM's {change}" if "offload" in change else change)
     return changes
 
 

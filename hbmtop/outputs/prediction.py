@@ -105,16 +105,19 @@ def assumed_lines(case: Case, given: Collection[str], shown: Collection[str] = (
     setup, values = case.setup, input_values(case)
     remarks = {"precision": " (the model's own)", "tp": " (the smallest that fits)"}
     names = ["model", "accelerator", "precision", "kv_dtype", "tp", "batch", "input_len", "output_len", "mode"]
-    if setup.accelerator.family != "unmeasured":
+    if case.load.batch == limits.BATCH:
+        names.remove("batch")
+    if setup.accelerator.family != "unmeasured" and setup.accelerator.is_rated:
         names += ["gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"]
     flags = [
-        f"--{name.replace('_', '-')}\xa0{values[name]}{remarks.get(name, '')}"
+        f"--{name.replace('_', '-')} {values[name]}{remarks.get(name, '')}"
         for name in names
         if name not in given and name not in shown
     ]
     if setup.engine == "vllm" and not setup.engine_version and setup.accelerator.family != "unmeasured":
         flags.append("the newest vLLM")
-    return [line.replace("\xa0", " ") for line in labelled("assumed", ", ".join(flags))]
+    unbroken = ", ".join(flag.replace(" ", "\xa0") for flag in flags)
+    return [line.replace("\xa0", " ") for line in labelled("assumed", unbroken)]
 
 
 def render(case: Case, prediction: Prediction, given: Collection[str]) -> list[str]:
@@ -169,7 +172,7 @@ def _memory_lines(case: Case, prediction: Prediction) -> list[str]:
     lines += labelled("KV pool", f"{tokens:,} tokens{spread} of {size} KiB: {requests}")
     if prediction.fits and not low:
         lines += labelled("", "a close call: some vLLM versions reserve more, and would not start")
-    if not prediction.fits or not prediction.expected_tokens_per_s:
+    if (not prediction.fits and prediction.devices_needed > setup.devices) or setup.accelerator.family == "unmeasured":
         needed = count(prediction.devices_needed, "device")
         lines += labelled("needs", f"at least {needed} for the weights and this batch's KV cache")
     return lines

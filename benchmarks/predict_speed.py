@@ -1,0 +1,67 @@
+"""Time one step, one prediction, the `predict` command and a whole cases file.
+
+    python benchmarks/predict_speed.py [CASES.csv]
+
+The commands run with their bytecode cached, as after an install. It exits 1 if a target is missed.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from hbmtop.outputs.grid import grid
+from hbmtop.predictor import Load, Setup, find_accelerator, find_model, predict
+from hbmtop.predictor.step import step_model
+
+CASES = Path(__file__).resolve().parents[2] / "shared" / "measured" / "throughput.csv"
+_CALLS = 2000
+
+
+def call_s(call) -> float:
+    return statistics.median(timeit.repeat(call, number=_CALLS, repeat=7)) / _CALLS
+
+
+def command_s(*arguments: str, runs: int) -> float:
+    """The median wall time, after one run that fills the caches."""
+    times = []
+    with tempfile.TemporaryDirectory() as bytecode:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        for _ in range(runs + 1):
+            started = time.perf_counter()
+            subprocess.run(
+                [sys.executable, "-m", "hbmtop", *arguments], env=environment, capture_output=True, check=True
+            )
+            times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def main() -> None:
+    cases = Path(sys.argv[1]) if len(sys.argv) > 1 else CASES
+    setup = Setup(find_model("llama-2-70b"), find_accelerator("h100"), "fp16", tp=4)
+    unseen = (replace(setup, max_num_batched_tokens=tokens) for tokens in count(4096))
+    timings = [
+        ("one step with prefill", call_s(partial(step_model(setup).step, 64, 768, 512, 256)), None),
+        ("one prediction", call_s(lambda: predict(setup, Load(64))), 0.2e-3),
+        ("one prediction of a new setup", call_s(lambda: predict(next(unseen), Load(64))), 0.2e-3),
+        ("hbmtop predict", command_s("predict", runs=9), 0.4),
+        ("hbmtop plan --tpot-ms 40", command_s("plan", "--tpot-ms", "40", runs=5), None),
+    ]
+    if cases.is_file():
+        timings.append((f"hbmtop predict --cases {cases.name}", command_s("predict", "--cases", str(cases), runs=3), 3))
+    else:
+        print(f"Skipped the cases file: {cases} is not there.")
+    rows = [(name, f"{seconds * 1e3:.3g}", f"{most * 1e3:g}" if most else "") for name, seconds, most in timings]
+    print("\n".join(grid([("", "ms", "target"), *rows], left=(0,))))
+    sys.exit(any(most and seconds > most for _, seconds, most in timings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,303 @@
+import csv
+import gzip
+import io
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from docs.make_examples import DOCS, PAGES, refreshed
+from hbmtop.cli.main import command_parser, run
+from hbmtop.predictor import Load, predict
+from hbmtop.predictor.cases import INPUTS
+from tests.predictor.setups import LLAMA, setup
+
+FIXED_KEYS = """fits weights_bytes kv_bytes_per_token kv_capacity_tokens max_requests expected_tokens_per_s
+    expected_low_tokens_per_s expected_high_tokens_per_s roof_tokens_per_s tpot_ms bound"""
+CASES = (
+    "model,accelerator,precision,tp,batch,input_len,gpu_memory_utilization,measured_tokens_per_s,note\n"
+    "llama-2-70b,h100-sxm,fp16,4,7.5,1024,0.9,400.5,first\n"
+    "llama-3.1-8b,h200,,,64,,,,second\n"
+)
+
+
+@pytest.fixture
+def ask(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def ask(line, status=0):
+        ended = run(shlex.split(line))
+        said = capsys.readouterr()
+        assert ended == status, said.err
+        return said
+
+    return ask
+
+
+@pytest.fixture
+def answer(ask, tmp_path):
+    def answer(content, flags="", status=0):
+        (path := tmp_path / "cases.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        said = ask(f"predict --cases {path} {flags}", status)
+        return list(csv.DictReader(io.StringIO(said.out))), said.err
+
+    return answer
+
+
+def results(rows):
+    return [[row[key] for key in (*FIXED_KEYS.split(), "error")] for row in rows]
+
+
+def test_json_has_the_fixed_keys_and_the_defaults_that_were_taken(ask):
+    values = json.loads(ask("predict --json").out)
+    assert set(FIXED_KEYS.split()) <= values.keys()
+    assert [values[key] for key in ("model", "accelerator", "precision", "tp", "batch", "input_len", "mode")] == [
+        *("llama-2-70b", "h100-sxm", "fp16", 2, 1, 512, "closed")
+    ]
+    assert values["expected_tokens_per_s"] == predict(setup(tp=2), Load()).expected_tokens_per_s
+
+
+def test_text_says_what_it_assumed_and_not_what_it_was_told(ask):
+    assumed = ask("predict --batch 64 --precision awq").out.partition("assumed")[2]
+    assert "--tp 1 (the smallest that fits)" in assumed
+    assert "--batch" not in assumed
+
+
+def test_a_setup_that_does_not_fit_is_an_answer_with_what_would(ask):
+    values = json.loads(ask("predict --tp 1 --json").out)
+    assert (values["fits"], values["expected_tokens_per_s"], values["roof_tokens_per_s"]) == (False, None, None)
+    assert "--tp 2 fits" in ask("predict --tp 1 --explain").out
+
+
+def test_a_chip_too_small_for_any_tp_gets_pipeline_stages(ask):
+    values = json.loads(ask("predict --accelerator groq --json").out)
+    assert (values["fits"], values["tp"], values["expected_tokens_per_s"]) == (True, 64, None)
+    assert 600 <= values["devices_needed"] <= values["devices"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--tp 4 --batch 64", "--tp 1 --cpu-offload-gb 70", "--model mixtral-8x7b --draft-len 3 --acceptance 0.6 --eager"],
+)
+def test_the_explained_terms_add_up_to_the_step_and_the_cycle_to_the_answer(ask, flags):
+    text = ask(f"predict {flags} --explain").out.replace(",", "")
+    terms = [float(ms) for ms in re.findall(r" ([\d.]+) ms +\d+% ", text)]
+    total = float(re.search(r"^  step +([\d.]+) ms", text, re.M)[1])
+    assert len(terms) >= 4
+    assert sum(terms) == pytest.approx(total, abs=0.04)
+    assert re.search(r"tokens out: ([\d.]+) a second", text)[1] == re.search(r"expected +([\d.]+)", text)[1]
+    assert "against a ridge at 295" in text
+
+
+@pytest.mark.parametrize("accelerator", ["wse-2", "sn40l", "a10g"])
+def test_a_missing_datasheet_figure_is_explained_as_unknown(ask, accelerator):
+    text = ask(f"predict --model llama-3.2-1b --accelerator {accelerator} --explain").out
+    assert "at unknown" in text
+    assert not re.search(r"\b(inf|nan)\b", text)
+
+
+def test_lists_give_a_row_and_a_bar_for_each_case(ask):
+    lines = ask("predict --tp 1,4 --batch 16,64").out.splitlines()
+    assert sum("does not fit" in line for line in lines) == 2
+    short, long = (line.count("█") for line in lines if line.endswith("|"))
+    assert 0 < short < long
+    asked = [json.loads(line) for line in ask("predict --tp 1,4 --batch 16,64 --json").out.splitlines()]
+    assert [(one["tp"], one["batch"]) for one in asked] == [(1, 16), (1, 64), (4, 16), (4, 64)]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("predict --model lama-2-70b", "nearest presets are llama-2-70b"),
+        ("predict --accelerator h10o-sxm", "nearest presets are h100-sxm"),
+        ("predict --precision int3", "Use one of fp32"),
+        ("predict --tp 3", "does not divide the 64 attention heads"),
+        ("predict --tp 2.5", "--tp cannot be 2.5"),
+        ("predict --input-len 4000", "over the limit of llama-2-70b, 4,096"),
+        ("predict --input-len 1,024", "no thousands mark"),
+        ("predict --batch 0", "--batch cannot be 0"),
+        ("predict --batch nan", "--batch cannot be 'nan'"),
+        ("predict --batch 100000", "to 65,536"),
+        ("predict --batch 1,", "empty value"),
+        ("predict --batch 1,2 --explain", "one value with --explain"),
+        (
+            f"predict --batch {','.join(map(str, range(1, 200)))} --input-len {','.join(map(str, range(1, 99)))}",
+            "10,000",
+        ),
+        ("plan --input-len 1,2", "one value in a plan"),
+        ("plan --tpot-ms 0", "--tpot-ms cannot be 0"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_wrong_usage_is_one_message_with_the_next_step(ask, line, said):
+    told = ask(line, status=2)
+    assert said in told.err
+    assert told.out == ""
+
+
+def test_a_model_name_stays_text(ask, tmp_path):
+    (path := tmp_path / "a,b\x1b[2J.json").write_text(json.dumps(LLAMA))
+    text = ask(f"predict --model {shlex.quote(str(path))}").out
+    assert "a,b\\x1b[2J.json" in text
+    assert "\x1b" not in text
+
+
+def test_predict_imports_nothing_heavy_and_draws_in_ascii_where_it_must():
+    script = (
+        "import sys; from hbmtop.cli.main import run;"
+        "run(['predict', '--batch', '1,8']); run(['predict', '--explain']);"
+        "print({'numpy', 'textual', 'rich', 'torch', 'aiohttp', 'huggingface_hub'} & set(sys.modules))"
+    )
+    environment = {"PYTHONIOENCODING": "ascii"}
+    text = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    assert text.endswith("set()\n")
+    assert "##" in text
+    assert "\\" not in text
+
+
+def test_cases_come_back_with_their_own_columns_and_the_results(answer):
+    rows, summary = answer(CASES)
+    own = list(csv.DictReader(io.StringIO(CASES)))
+    assert [{key: row[key] for key in own[0]} for row in rows] == own
+    first = predict(setup(tp=4, gpu_memory_utilization=0.9), Load(7.5, 1024))
+    assert float(rows[0]["expected_tokens_per_s"]) == pytest.approx(first.expected_tokens_per_s, rel=1e-5)
+    assert int(rows[0]["kv_capacity_tokens"]) == first.kv_capacity_tokens
+    assert f"{abs(first.expected_tokens_per_s / 400.5 - 1) * 100:.1f} /" in summary
+    assert "Passed through unread: note." in summary
+    assert "so the default: output_len." in summary
+
+
+def test_a_measurement_never_changes_a_prediction(answer):
+    assert results(answer(CASES.replace("400.5", "9"))[0]) == results(answer(CASES)[0])
+
+
+def test_flags_fill_empty_cells_only(answer):
+    rows, _ = answer(CASES, "--tp 2")
+    assert [row["devices"] for row in rows] == ["4", "2"]
+
+
+def reordered(text):
+    return "".join(",".join(reversed(line.split(","))) + "\n" for line in text.splitlines())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        ("\ufeff" + CASES.replace("\n", "\r\n")).encode(),
+        CASES.encode("utf-16"),
+        gzip.compress(CASES.encode()),
+        re.sub(r"(?<=;)(\d+)\.(?=\d)", r"\1,", CASES.replace(",", ";")),
+        CASES.replace(",", "\t"),
+        reordered(CASES),
+        CASES.upper().replace("INPUT_LEN", "Input Len"),
+        "Our cases\n\n" + CASES.replace("first\n", "first\n,,,,,,,,\n\n"),
+        CASES.replace("1024", '"1,024"').replace("0.9", "90%").replace(",4,", ",4.0,"),
+    ],
+    ids=["bom", "utf-16", "gzip", "semicolons", "tabs", "reordered", "capitals", "title", "formatted"],
+)
+def test_a_file_from_a_spreadsheet_gives_the_same_results(answer, saved):
+    assert results(answer(saved)[0]) == results(answer(CASES)[0])
+
+
+def test_its_own_output_gives_the_same_output_again(ask, tmp_path):
+    (tmp_path / "in.csv").write_text(CASES.replace("first", "=1+1"))
+    once = ask(f"predict --cases {tmp_path}/in.csv").out
+    (tmp_path / "out.csv").write_text(once)
+    assert ask(f"predict --cases {tmp_path}/out.csv").out == once
+    assert ",'=1+1," in once
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ("llama-2-70b,many,,\n", "batch: 'many' is not a number"),
+        ("lama,1,,\n", "nearest presets"),
+        ("llama-2-70b,1,3,\n", "does not divide"),
+        ("llama-2-70b,1,,0.2\n", "could be 0.20"),
+        ("llama-2-70b,1", "ends inside this row"),
+    ],
+)
+def test_a_row_that_cannot_be_answered_gets_an_error_and_the_others_go_on(answer, row, said):
+    (good, bad), summary = answer("model,batch,tp,engine_version\nllama-2-7b,1,,\n" + row)
+    assert (good["fits"], good["error"], bad["fits"]) == ("true", "", "")
+    assert bad["error"].startswith("line 3: ")
+    assert said in bad["error"]
+    assert said in summary
+
+
+def test_a_saturated_row_with_no_batch_fills_the_server(answer):
+    rows, _ = answer("model,tp,mode,batch\nllama-2-70b,4,saturated,\n")
+    assert rows[0]["limit"] == "kv"
+
+
+def test_a_file_past_the_row_limit_is_refused(answer, monkeypatch):
+    monkeypatch.setattr("hbmtop.base.limits.CASES_ROWS", 1)
+    assert "over the limit of 1 rows" in answer(CASES, status=1)[1]
+
+
+@settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(0, len(CASES)), st.integers(0, 8), st.text('0123456789.,;"\n\r\x00\x1b -e%=', max_size=6))
+def test_any_damaged_file_is_answered_or_refused_and_prints_no_escape(tmp_path, capsys, at, dropped, added):
+    (path := tmp_path / "cases.csv").write_text(CASES[:at] + added + CASES[at + dropped :], newline="")
+    status = run(["predict", "--cases", str(path)])
+    said = capsys.readouterr()
+    assert status in (0, 1)
+    assert "Traceback" not in said.err
+    assert "\x1b" not in said.out + said.err
+
+
+def test_a_plan_ranks_layouts_and_precisions_under_the_latency_target(ask):
+    layouts = json.loads(ask("plan --tpot-ms 40 --json").out)["layouts"]
+    assert {(one["replicas"], one["tp"]) for one in layouts} == {(1, 8), (2, 4), (4, 2), (8, 1)}
+    assert {one["precision"] for one in layouts} == {"fp16", "fp8", "int4"}
+    serving = [one for one in layouts if one["users"]]
+    assert all(one["tpot_ms"] <= 40 for one in serving)
+    assert [one["reason"] is None for one in layouts] == [True] * 11 + [False]
+    best = serving[0]
+    assert best["expected_tokens_per_s"] == pytest.approx(best["users"] * best["user_tokens_per_s"])
+
+
+def test_a_plan_prints_lines_that_serve_and_check_the_best_layout(ask):
+    best = json.loads(ask("plan --precision int4 --count 2 --json").out)["layouts"][0]
+    assert best["serve"].startswith(f"vllm serve TheBloke/Llama-2-70B-AWQ --tensor-parallel-size {best['tp']} ")
+    flags = command_parser("run").values(shlex.split(best["run"])[2:])
+    assert (flags["precision"], flags["batch"]) == ("int4", str(best["users"] // best["replicas"]))
+    text = ask("plan --precision int4 --count 2").out
+    assert best["serve"] in text
+    assert best["run"] in text
+
+
+def test_a_plan_compares_accelerators(ask):
+    text = " ".join(ask("plan --accelerator h100,h200 --precision fp16").out.split())
+    assert re.search(r"compared 100% with \S+ fp16 on h200; \d\d% with \S+ fp16 on h100-sxm", text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"), [("--model deepseek-r1 --count 2", "--count"), ("--precision fp16 --tpot-ms 1", "--tpot-ms")]
+)
+def test_where_nothing_serves_a_plan_gives_a_change_that_does(ask, flags, cure):
+    change = re.search(rf"{cure} \d+", ask(f"plan {flags}").out.partition("No layout")[2])[0]
+    assert json.loads(ask(f"plan {flags} {change} --json").out)["layouts"][0]["users"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_in_the_docs_are_what_the_commands_print(page, monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    text = (DOCS / page).read_text(encoding="utf-8")
+    assert text.count("```console") >= 4
+    assert text == refreshed(page), "run python docs/make_examples.py"
+
+
+def test_the_manual_names_every_flag_and_json_key(ask):
+    manual = (DOCS / "predictor.md").read_text(encoding="utf-8")
+    plan = json.loads(ask("plan --json").out)
+    keys = {*json.loads(ask("predict --json").out).keys() - INPUTS.keys(), *plan, *plan["layouts"][0]}
+    flags = {*command_parser("predict").flags, *command_parser("plan").flags}
+    assert {name for name in keys | flags if not re.search(rf"`{name}[` ]", manual)} == set()

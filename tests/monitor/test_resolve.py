@@ -1,0 +1,111 @@
+import gzip
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
+from tests.predictor.setups import LLAMA
+
+TEXT = json.dumps(LLAMA, indent=1)
+AWQ = {"quant_method": "awq", "bits": 4}
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def resolve(text, **more):
+    return resolve_model(str(text), download=False, **more)
+
+
+@pytest.mark.parametrize(
+    "saved", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), TEXT.encode("utf-16"), gzip.compress(TEXT.encode())]
+)
+def test_a_config_is_read_from_its_folder_however_it_was_saved(tmp_path, saved):
+    assert resolve(put(tmp_path / "config.json", saved).parent).params == resolve("llama-2-7b").params
+
+
+@pytest.mark.parametrize(("saved", "said"), [(TEXT[:80], "line 5"), ("", "empty"), ("[]", "no JSON object")])
+def test_an_unreadable_config_is_an_error_even_in_a_folder_named_as_a_preset(tmp_path, monkeypatch, saved, said):
+    put(tmp_path / "llama-2-70b" / "config.json", saved)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(HbmtopError, match=said):
+        resolve("llama-2-70b")
+
+
+def test_a_missing_folder_named_as_a_preset_is_not_that_preset():
+    with pytest.raises(HbmtopError, match="Cannot read"):
+        resolve("/nowhere/llama-2-70b")
+
+
+def test_quantization_beside_the_config_is_found(tmp_path):
+    put(tmp_path / "config.json", TEXT)
+    put(tmp_path / "quantize_config.json", json.dumps({"bits": 4}))
+    assert resolve(tmp_path).precision == "int4"
+
+
+def cache(folder, hub_id, config):
+    repository = folder / f"models--{hub_id.replace('/', '--')}"
+    put(repository / "snapshots" / "new" / "config.json", json.dumps(config))
+    put(repository / "snapshots" / "other" / "config.json", "{}")
+    put(repository / "refs" / "main", "new")
+
+
+def test_a_hub_id_is_found_in_the_cache_of_the_process_that_names_it(tmp_path):
+    cache(tmp_path / "data" / "hub", "acme/tuned", LLAMA | {"quantization_config": AWQ})
+    model = resolve("acme/tuned", root=tmp_path, env={"HF_HOME": "/data"})
+    assert (model.precision, model.hub_id) == ("int4", "acme/tuned")
+
+
+def test_a_cached_config_wins_over_a_preset_that_only_has_the_same_name(tmp_path):
+    cache(tmp_path, "acme/Llama-2-7b-hf", LLAMA | {"quantization_config": AWQ})
+    assert resolve("acme/Llama-2-7b-hf", env={"HF_HUB_CACHE": str(tmp_path)}).precision == "int4"
+
+
+def test_overrides_change_the_precision():
+    assert resolve("llama-2-70b", overrides={"quantization_config": AWQ}).precision == "int4"
+
+
+def test_an_unknown_id_is_not_downloaded_unless_that_is_allowed(tmp_path):
+    with pytest.raises(HbmtopError, match="nearest presets are llama-2-70b"):
+        resolve("x/Llama-2-70B-GGUF", env={"HF_HUB_CACHE": str(tmp_path)})
+
+
+def test_an_accelerator_file_takes_keys_in_any_case(tmp_path):
+    values = {"Name": "Card", "Memory GB": "48", "bandwidth_gb_s": 768, "DENSE_TFLOPS_FP16": 155, "later_key": 1}
+    device = resolve_accelerator(str(put(tmp_path / "card.json", json.dumps(values))))
+    assert (device.name, device.memory_gb, device.dense_tflops_fp16) == ("Card", 48, 155)
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        gated = "gated" in self.path
+        self.send_response(403 if gated else 200)
+        headers = {"X-Error-Code": "GatedRepo"} if gated else {"X-Repo-Commit": "a" * 40, "ETag": '"1"'}
+        for name, value in (headers | {"Content-Length": str(len(TEXT))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(TEXT.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_predict_downloads_a_config_and_says_what_to_do_about_a_gated_one(hbmtop, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "HOME": str(tmp_path)}
+        ended = hbmtop("predict", "--cases", "-", "--json", input="model\nacme/open\nacme/gated\n", env=env)
+        hub.shutdown()
+    fetched, refused = map(json.loads, ended.stdout.splitlines())
+    assert fetched["weights_bytes"] == 2 * resolve("llama-2-7b").params
+    assert "acme/gated is gated" in refused["error"]
+    assert "HF_TOKEN" in refused["error"]

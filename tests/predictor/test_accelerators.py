@@ -1,0 +1,91 @@
+import csv
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.resolve import resolve_accelerator
+from hbmtop.predictor import Load, find_accelerator, predict
+from hbmtop.predictor.accelerators import ACCELERATORS, accelerator_from_values, match_nvml_name
+from hbmtop.predictor.step import step_model
+from tests.predictor.setups import expected, setup
+from tests.predictor.shared import measured
+
+H100 = ACCELERATORS["h100-sxm"]
+CPU_FILE = Path(__file__).parents[1] / "samples" / "accelerator-v1.json"
+
+
+@pytest.mark.parametrize(("text", "key"), [("H100", "h100-sxm"), ("NVIDIA H200", "h200"), ("a100 40GB", "a100-sxm-40")])
+def test_short_names_find_their_preset(text, key):
+    assert find_accelerator(text).key == key
+
+
+def test_an_nvml_name_matches_only_its_own_card():
+    assert match_nvml_name("NVIDIA H100 80GB HBM3") is H100
+    assert match_nvml_name("NVIDIA H200 NVL") is None
+    assert match_nvml_name("NVIDIA H100 80GB HBM3 MIG 1g.10gb") is None
+
+
+def test_every_published_datasheet_figure_is_in_its_preset():
+    with measured("accelerators.csv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            figures = {key: float(cell) for key, cell in row.items() if cell.replace(".", "").isdigit()}
+            assert {key: getattr(ACCELERATORS[row["key"]], key) for key in figures} == figures
+
+
+@pytest.mark.parametrize("key", ["wse-2", "tpu-v4", "gc200", "groq-lpu", "grayskull-e150", "sn40l"])
+def test_an_unmeasured_accelerator_has_a_roof_and_no_expected_value(key):
+    prediction = predict(setup("llama-3.2-1b", key, tp=8, pp=4), Load())
+    assert prediction.roof_tokens_per_s > 0
+    assert prediction.expected_tokens_per_s is None
+    assert "no expected value" in prediction.warnings[0]
+
+
+def test_a_cpu_file_gives_a_roof_from_what_was_achieved_and_no_expected_value():
+    cpu = setup("llama-3.2-1b", resolve_accelerator(str(CPU_FILE)), "bf16")
+    steps = step_model(cpu)
+    assert not steps.has_expected
+    assert steps.step(1, 0).roof_s == pytest.approx(2 * 1.2357e9 / 16.97e9, rel=0.01)
+    assert expected(cpu) is None
+
+
+@pytest.mark.parametrize("achieved", [{"achieved_bandwidth_gb_s": 2000.0}, {"achieved_tflops_fp16": 300.0}])
+def test_achieved_figures_move_the_expected_value_and_never_the_roof(achieved):
+    rated, slow = (predict(setup(accelerator=one, tp=4), Load(64)) for one in (H100, replace(H100, **achieved)))
+    assert slow.expected_tokens_per_s < 0.9 * rated.expected_tokens_per_s
+    assert slow.roof_tokens_per_s == rated.roof_tokens_per_s
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"schema": 2}, "schema 2"),
+        ({"bandwidth_gb_s": "3,350"}, "bandwidth_gb_s"),
+        ({"bandwidth_gb_s": None}, "lacks bandwidth_gb_s"),
+        ({"bandwidth_gb_s": 3.35e12}, "unit of its name"),
+        ({"memory_gb": -80}, "memory_gb"),
+        ({"family": "Hoppr"}, "family"),
+    ],
+)
+def test_a_wrong_accelerator_file_names_the_key(change, named):
+    with pytest.raises(HbmtopError, match=named):
+        accelerator_from_values(asdict(H100) | change, "gpu.json")
+
+
+VALUES = st.none() | st.floats() | st.floats(1e-6, 1e9) | st.text(max_size=4) | st.just([1])
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=120)
+@given(
+    st.dictionaries(st.sampled_from(list(asdict(H100))), VALUES, max_size=4), st.sampled_from(["fp32", "fp8", "int4"])
+)
+def test_any_damaged_accelerator_file_is_refused_or_gives_a_sane_prediction(damage, precision):
+    try:
+        device = accelerator_from_values(asdict(H100) | damage, "gpu.json")
+    except HbmtopError:
+        return
+    prediction = predict(setup("llama-2-7b", device, precision, tp=2, cpu_offload_gb=1), Load(8))
+    assert not prediction.fits or 0 <= (prediction.expected_tokens_per_s or 0) <= prediction.roof_tokens_per_s < 1e18

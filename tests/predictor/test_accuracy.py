@@ -1,0 +1,56 @@
+"""The committed constants against the public measurements. benchmarks/fit.py gives the left-out scores."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.fitting import START, fit_speed, pool_ratio
+from benchmarks.measurements import Run, read_pools, read_runs
+from hbmtop.predictor import Load, predict
+from hbmtop.predictor.constants import FITTED
+from hbmtop.predictor.memory import memory_plan
+from hbmtop.predictor.schedule import cycle
+from hbmtop.predictor.scores import error, quantile
+from hbmtop.predictor.step import StepModel
+from tests.predictor.setups import setup
+from tests.predictor.shared import measured
+
+
+@pytest.fixture(scope="module")
+def predicted():
+    return [(run, predict(run.setup, run.load)) for run in read_runs(measured("throughput.csv").parent)]
+
+
+def test_healthy_vllm_runs_are_within_5_percent_at_the_median_and_15_at_the_90th_percentile(predicted):
+    errors = [error(one.expected_tokens_per_s, run.tokens_per_s) for run, one in predicted if run.is_target]
+    assert len(errors) == 1235
+    assert quantile(errors, 0.5) <= 0.05
+    assert quantile(errors, 0.9) <= 0.15
+
+
+def test_no_healthy_run_beats_the_roof(predicted):
+    assert [run for run, one in predicted if not run.slow and run.tokens_per_s > one.roof_tokens_per_s] == []
+
+
+def test_pools_match_the_start_up_logs_and_every_fit_verdict_is_right():
+    pools = read_pools(measured("kv_capacity.csv").parent)
+    errors = [abs(pool_ratio(pool, FITTED) - 1) for pool in pools if pool.tokens]
+    assert quantile(errors, 0.5) <= 0.015
+    assert quantile(errors, 0.9) <= 0.10
+    assert [memory_plan(pool.setup).fits for pool in pools] == [pool.started for pool in pools]
+
+
+def test_the_fit_recovers_the_constants_behind_made_up_runs_in_spite_of_an_outlier():
+    truth = START | {"hopper_bandwidth_share": 0.7, "v1_sequence_us": 45}
+    cases = [
+        (setup(name, tp=tp), Load(batch))
+        for name in ("llama-2-7b", "llama-2-70b")
+        for tp in (2, 8)
+        for batch in (1, 8, 48)
+    ]
+    runs = [
+        Run("made up", one, load, cycle(StepModel(one, truth), load).tokens_per_s, None, False) for one, load in cases
+    ]
+    found = fit_speed([*runs, replace(runs[0], tokens_per_s=1.0)], START, pull=0.01)
+    assert found["hopper_bandwidth_share"] == pytest.approx(0.7, rel=0.03)
+    assert found["v1_sequence_us"] == pytest.approx(45, rel=0.15)

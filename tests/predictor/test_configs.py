@@ -1,0 +1,151 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.predictor import Load, find_model, model_from_config, predict
+from hbmtop.predictor.cases import own_precision
+from hbmtop.predictor.models import config_of, model_names
+from tests.predictor.setups import LLAMA, setup
+
+
+def model(**changes):
+    return model_from_config(LLAMA | changes, "m")
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("llama-2-7b", 6.74),
+        ("llama-2-70b", 68.98),
+        ("llama-3.1-70b", 70.55),
+        ("llama-3.1-405b", 405.85),
+        ("llama-3.2-1b", 1.24),
+        ("mixtral-8x7b", 46.70),
+        ("qwen3-30b-a3b", 30.53),
+        ("deepseek-v2-lite", 15.71),
+        ("deepseek-r1", 671.03),
+    ],
+)
+def test_a_preset_has_the_published_parameter_count(name, billions):
+    assert find_model(name).params / 1e9 == pytest.approx(billions, abs=0.011)
+
+
+def test_no_preset_is_an_unmodelled_architecture():
+    assert [name for name in model_names() if find_model(name).warnings] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "precision"),
+    [
+        ("Llama-2-70b-hf", "llama-2-70b", "fp16"),
+        ("meta-llama/Llama-2-70b-chat-hf", "llama-2-70b", "fp16"),
+        ("llama2_70B", "llama-2-70b", "fp16"),
+        ("TheBloke/Llama-2-70B-AWQ", "llama-2-70b", "int4"),
+        ("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int8", "qwen2.5-7b", "int8"),
+        ("RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w4a16", "llama-3.1-8b", "int4"),
+        ("RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic", "llama-3.3-70b", "fp8"),
+    ],
+)
+def test_a_name_gives_its_preset_in_the_precision_that_it_names(text, name, precision):
+    assert (find_model(text).name, find_model(text).precision) == (name, precision)
+
+
+@pytest.mark.parametrize(
+    "text", ["llama-27b", "x/Llama-2-70B-GGUF", "x/llama-3-8b-bnb-4bit", "x/Llama-2-70B-quantized", "x/Llama-2-7b-exl2"]
+)
+def test_a_name_in_an_unknown_format_is_no_preset(text):
+    assert find_model(text) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "tp", "values"),
+    [
+        ({}, 1, 2 * 32 * 128),
+        ({"num_key_value_heads": 8}, 4, 2 * 8 * 128),
+        ({"num_key_value_heads": 8}, 16, 2 * 16 * 128),
+        ({"multi_query": True}, 1, 2 * 128),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}, 8, 8 * 576),
+    ],
+    ids=["multi-head", "grouped-query", "heads copied", "multi-query", "latent"],
+)
+def test_each_kind_of_attention_caches_its_own_count(changes, tp, values):
+    assert model(**changes).kv_values_per_layer(tp) == values
+
+
+def test_a_sliding_window_caps_only_the_layers_that_have_one():
+    assert model(sliding_window=1000).attended(3000) == 1000
+    assert model(sliding_window=1000, layer_types=["sliding_attention", "full_attention"] * 16).attended(3000) == 2000
+    assert model(sliding_window=1000, use_sliding_window=False).attended(3000) == 3000
+
+
+def test_a_nested_text_config_is_read_and_its_encoder_is_warned_of():
+    nested = model_from_config({"model_type": "llava", "text_config": LLAMA, "vision_config": {"depth": 1}}, "m")
+    assert nested.params == model().params
+    assert "encoder" in nested.warnings[0]
+
+
+@pytest.mark.parametrize("changes", [{"model_type": "jamba"}, {"mamba_d_state": 16}, {"model_type": None}])
+def test_an_unmodelled_architecture_is_warned_of_in_the_prediction(changes):
+    prediction = predict(setup(model(**changes)), Load())
+    assert "does not model" in prediction.warnings[0]
+    assert prediction.extrapolated
+
+
+@pytest.mark.parametrize(
+    ("quantization", "precision"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "int4"),
+        ({"quant_method": "gptq", "bits": 8}, "int8"),
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4"),
+        ({"config_groups": {"a": {"weights": {"type": "float", "num_bits": 8}}}}, "fp8"),
+    ],
+)
+def test_a_quantization_config_sets_the_precision(quantization, precision):
+    assert model(quantization_config=quantization).precision == precision
+
+
+def test_an_unknown_quantization_never_means_16_bits():
+    with pytest.raises(HbmtopError, match="--precision"):
+        own_precision(model(quantization_config={"quant_method": "gptq", "bits": 3}))
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_default_of_16_bits_that_the_config_does_not_name_is_said(dtype):
+    precision, notes = own_precision(model(torch_dtype=dtype))
+    assert precision == "bf16"
+    assert notes
+
+
+@pytest.mark.parametrize("key", ["hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"])
+@pytest.mark.parametrize("value", [None, 0, -1, 1.5, "4096", True, float("nan")])
+def test_a_missing_or_wrong_key_is_named(key, value):
+    with pytest.raises(HbmtopError, match=key):
+        model(**{key: value})
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 2 * 10**9) | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["factor", "type", "bits"]), inner),
+    max_leaves=3,
+)
+KEYS = sorted(
+    {key for name in ("deepseek-r1", "qwen3-30b-a3b", "mixtral-8x7b") for key in config_of(find_model(name))}
+    | {"rope_scaling", "layer_types", "text_config", "sliding_window_pattern", "mlp_only_layers", "multi_query"}
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=120)
+@given(
+    st.sampled_from(["llama-2-7b", "deepseek-v2-lite", "mistral-7b-v0.1", "qwen3-30b-a3b"]),
+    st.dictionaries(st.sampled_from(KEYS), JSON, max_size=3),
+)
+def test_any_damaged_config_is_refused_or_gives_a_sane_prediction(name, damage):
+    try:
+        damaged = model_from_config(config_of(find_model(name)) | damage, "m")
+    except HbmtopError:
+        return
+    prediction = predict(setup(damaged), Load(4))
+    assert prediction.weights_bytes > 0
+    assert not prediction.fits or 0 < prediction.expected_tokens_per_s <= prediction.roof_tokens_per_s

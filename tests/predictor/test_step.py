@@ -1,0 +1,94 @@
+import pytest
+
+from hbmtop.predictor.constants import FITTED, read_table
+from hbmtop.predictor.rates import allreduce_costs
+from hbmtop.predictor.step import ALLREDUCE_POWER, joined, step_model
+from tests.predictor.setups import setup
+
+
+def step(*work, **settings):
+    return step_model(setup(**settings)).step(*work)
+
+
+def test_there_are_at_most_40_constants_and_each_is_within_its_bounds():
+    assert len(FITTED) <= 36  # with the three exponents and the size of graphs that are taken from published tables
+    assert [
+        row["name"] for row in read_table() if not float(row["least"]) <= FITTED[row["name"]] <= float(row["most"])
+    ] == []
+
+
+def test_the_roof_of_a_decode_step_is_its_bytes_over_the_rated_bandwidth():
+    one = step(64, 1000, tp=4)
+    read = 2 * (68.975e9 - 32000 * 8192) + 64 * 1000 * 327_680  # the embedding is looked up, not read
+    assert (one.bound, one.roof_s) == ("memory", pytest.approx(read / (4 * 3350e9), rel=1e-3))
+
+
+def test_the_roof_of_a_prefill_step_is_its_arithmetic_over_the_peak_of_its_format():
+    flops = 2 * 68.451e9 * 4096 + 4 * 80 * 8192 * 4096 * 2048
+    for precision, peak in (("fp16", 989e12), ("fp8", 1979e12), ("int4", 989e12)):
+        one = step(0, 0, 4096, 2048, tp=4, precision=precision)
+        assert (one.bound, one.roof_s) == ("compute", pytest.approx(flops / (4 * peak), rel=1e-3))
+        assert one.kv_s == one.arithmetic_s == 0
+
+
+def test_one_token_reads_its_own_experts_and_many_read_all():
+    one, many = (step(tokens, 0, model="mixtral-8x7b", tp=2).bytes_read / 2e9 for tokens in (1, 500))
+    assert (one, many) == (pytest.approx(12.75, abs=0.02), pytest.approx(46.57, abs=0.02))
+
+
+def test_kv_reads_stop_growing_at_the_window():
+    at = [step(8, context, model="mistral-7b-v0.1").kv_s for context in (2048, 4096, 16384)]
+    assert at[0] * 2 == pytest.approx(at[1]) == at[2]
+
+
+def test_the_memory_clock_scales_reads_and_the_roof():
+    fast, slow = step(1, 500, tp=4), step(1, 500, tp=4, mem_clock_mhz=1593)
+    assert slow.weights_s / fast.weights_s == pytest.approx(2619 / 1593) == slow.roof_s / fast.roof_s
+
+
+def test_the_sm_clock_costs_prefill_more_than_decode():
+    def slowdown(*work):
+        return step(*work, tp=4, sm_clock_mhz=1200).total_s / step(*work, tp=4).total_s
+
+    assert 1 < slowdown(1, 500) < 1.2 < slowdown(0, 0, 4096, 2048)
+
+
+def test_offloaded_weights_cross_the_host_link_in_every_step():
+    one = step(1, 500, cpu_offload_gb=80)
+    assert (one.bound, one.roof_s) == ("offload", pytest.approx(80 * 2**30 / 63e9))
+    assert one.offload_s == pytest.approx(80 * 2**30 / 52e9, rel=0.02)
+
+
+def test_eager_mode_slows_a_short_step_and_hides_behind_a_long_one():
+    def slowdown(*work):
+        return step(*work, model="llama-3.1-8b", eager=True).total_s / step(*work, model="llama-3.1-8b").total_s
+
+    assert slowdown(1, 500) > 1.5
+    assert slowdown(0, 0, 4096, 2048) == 1
+
+
+def test_drafts_add_arithmetic_and_no_kv_reads():
+    plain, drafted = step(16, 500, tp=4), step(16, 500, 0, 0, 3, tp=4)
+    assert drafted.flops == pytest.approx(4 * plain.flops)
+    assert drafted.kv_s == plain.kv_s
+
+
+def test_an_old_engine_is_slower_and_an_unknown_version_is_the_newest():
+    old, new, unknown = (step(64, 500, tp=4, engine_version=one).total_s for one in ("0.6.3", "0.12.0", "nightly"))
+    assert old > new == unknown
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "tp", "size", "measured_us"),
+    [
+        ("h100", 8, 1 << 14, 5.2),
+        ("h100", 8, 1 << 26, 321),
+        ("a100", 8, 1 << 23, 129),
+        ("l40s", 2, 1 << 20, 60.2),
+        ("l40s", 4, 1 << 23, 3322),
+        ("l40s", 8, 1 << 20, 583),
+    ],
+)
+def test_all_reduce_is_near_vllms_measured_kernel(accelerator, tp, size, measured_us):
+    latency_s, s_per_byte = allreduce_costs(setup(accelerator=accelerator, tp=tp), FITTED)
+    assert 0.5 < joined(latency_s, size * s_per_byte, ALLREDUCE_POWER) * 1e6 / measured_us < 2.2
