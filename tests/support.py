@@ -4,6 +4,14 @@ from contextlib import closing
 
 from hbmtop.mock.box import MockBox
 from hbmtop.monitor.monitor import Monitor
+from hbmtop.predictor.accelerators import ACCELERATORS
+from hbmtop.predictor.models import find_model
+from hbmtop.predictor.setup import Setup
+
+
+def h100_setup(name, **settings):
+    model = find_model(name)
+    return Setup(model, ACCELERATORS["h100-sxm"], model.precision, **settings)
 
 
 def play(box, seconds, interval_s=1.0, **options):

@@ -71,8 +71,8 @@ def _sample(monitor: Monitor, duration_s: float | None) -> Frame:
 
 
 def _seen_enough(frame: Frame, monitor: Monitor) -> bool:
-    unread = any(one.status == "stale" and one.age_s is None for one in (*frame.gpus, *frame.servers))
-    if monitor.gpu_error is NO_ANSWER or unread:
+    states = [(gpu.status, gpu.age_s) for gpu in frame.gpus] + [(one.status, one.age_s) for one in frame.servers]
+    if monitor.gpu_error is NO_ANSWER or ("stale", None) in states:
         return frame.elapsed_s >= _SLOW_DRIVER_S
     if not frame.gpus and not frame.servers:
         return True

@@ -84,12 +84,17 @@ class Sockets:
             self.loop.add_reader(bound, self._accept, bound, server)
 
     def _hang_up(self, server: MockServer) -> None:
-        self.loop.remove_reader(self._bound[server.port])
-        self._bound[server.port].close()
+        if (bound := self._bound.get(server.port)) is None:
+            return
+        self.loop.remove_reader(bound)
         for connection in list(self.connections):
             if connection.server is server:
                 connection.transport.abort()
-        with self.now():
+        with self.now() as world:
+            bound.close()
+            if server not in world.servers:  # it was stopped for good
+                del self._bound[server.port]
+                return
             self._bound[server.port] = _bind(server.port)
             if server.engine:  # it came back in the meantime
                 self.set_listening(server, True)

@@ -5,6 +5,7 @@ from hbmtop.monitor.rules.parts import has_hbm, is_superchip, is_sxm
 from hbmtop.monitor.rules.views import Claim, GpuView
 
 # Xid: (what it is, whether the GPU or its driver is at fault and not the program that ran on it)
+# NVIDIA's catalog has them all: https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html
 _XIDS = {
     13: ("graphics engine exception", False),
     31: ("GPU memory page fault", False),

@@ -50,7 +50,8 @@ class Scene:
                 return
 
     def set_by_run(self, setting: str) -> bool:
-        return bool((self.frame.meta.run or {}).get(setting))
+        """A run lists the values of each axis, and [None] for one that it leaves alone."""
+        return any((self.frame.meta.run or {}).get(setting) or ())
 
 
 class Peers:

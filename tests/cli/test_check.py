@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from hbmtop.cli import check
+from hbmtop.cli.main import run
+from hbmtop.mock.box import MockBox
+from hbmtop.mock.scenarios import Scenario
+from hbmtop.mock.script import server_fault
+from hbmtop.monitor.monitor import Monitor
+from hbmtop.monitor.session import Session
+from hbmtop.outputs.check import outcome
+
+
+@pytest.mark.parametrize(
+    ("scenario", "status", "words"),
+    [
+        ("healthy", 0, "HBMTOP OK - SIMULATED: 8 GPUs sound, :8000 ok, :8001 ok | gpus=8"),
+        ("startup", 0, ":8001 starting"),
+        ("queue", 0, ":8001 busy"),
+        ("hot-gpu", 1, "HBMTOP WARNING - SIMULATED: :8001: GPU5 is in thermal slowdown"),
+        ("stalled", 2, "HBMTOP CRITICAL"),
+        ("wrong-setup", 3, "HBMTOP UNKNOWN"),
+    ],
+)
+def test_a_scenario_shows_in_the_first_line_and_the_exit_status(capsys, scenario, status, words):
+    assert run(["check", "--mock", "--scenario", scenario]) == status
+    assert words in capsys.readouterr().out.splitlines()[0]
+
+
+def test_json_is_one_frame_with_the_exit_status(capsys):
+    assert run(["check", "--mock", "--scenario", "down", "--json"]) == 2
+    frame = json.loads(capsys.readouterr().out)
+    assert (frame["exit_status"], frame["simulated"], frame["findings"][0]["code"]) == (2, True, "server_down")
+
+
+@pytest.mark.parametrize(
+    "flags", [["--nonsense"], ["--duration", "0"], ["--duration", "nan"], ["--mock", "--scenario", "x"]]
+)
+def test_wrong_usage_exits_3(capsys, flags):
+    assert run(["check", *flags]) == 3
+    assert capsys.readouterr().out == ""
+
+
+def test_an_internal_error_exits_3(capsys, monkeypatch):
+    monkeypatch.setattr(check, "render", lambda *_: 1 / 0)
+    assert run(["check", "--mock"]) == 3
+    assert "bug in hbmtop" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("faults", "duration_s", "status", "seconds"),
+    [
+        ({}, None, 0, (4, 4)),
+        ({"speed": 0.5}, None, 1, (6, 12)),
+        ({"hung": True}, None, 2, (15, 20)),
+        ({"hung": True}, 5, 3, (5, 5)),
+    ],
+)
+def test_the_sample_goes_on_while_a_fault_is_suspected(monkeypatch, faults, duration_s, status, seconds):
+    box = MockBox(Scenario("", script=[(-1, server_fault(**faults))]), virtual=True)
+    monkeypatch.setattr(Session, "_sleep_until", lambda _, moment_s: box.advance(moment_s - box.clock()) or True)
+    monitor = Monitor((), box.sources)
+    frame = check._sample(monitor, duration_s)
+    assert outcome(frame, monitor.judge.suspected).exit_status == status
+    assert seconds[0] <= frame.elapsed_s <= seconds[1]
+
+
+def test_gpus_are_held_against_their_defaults_and_peers_through_pynvml_and_nothing_is_changed(hbmtop, fake_nvml):
+    faults = "gpu1.power_enforced_mw=400000 gpu2.nvlink_down_mask=3 gpu3.pcie_width=8 gpu4.ecc_dbe=2"
+    faults += " gpu5.remap_pending=1 gpu6.mem_clock=1593 gpu7.error.nvmlDeviceGetTotalEccErrors=4"
+    done = hbmtop("check", "--duration", 2, env=fake_nvml.env(text=faults.replace(" ", "\n")))
+    assert done.returncode == 2, done.stdout + done.stderr
+    for words in (
+        "GPU1's power limit is 400 W",
+        "GPU2 has 2 of its 18",
+        "x8 of x16",
+        "GPU4 has had 2",
+        "GPU5 has a bad",
+        "1,593 MHz",
+        "GPU 7: ecc_uncorrected, ecc_corrected: no permission",
+    ):
+        assert words in done.stdout
+    assert not fake_nvml.log.exists()

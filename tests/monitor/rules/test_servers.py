@@ -1,0 +1,175 @@
+from dataclasses import replace
+
+import pytest
+
+from hbmtop.base.errors import HbmtopError
+from hbmtop.monitor.facts import Facts
+from tests.monitor.rules.boxes import box, findings, judged, said, setup, warned
+from tests.support import h100_setup
+
+HALF = {"speed": 0.5, "tokens_per_s": 1000.0, "expected_tokens_per_s": 2000.0, "expected_low_tokens_per_s": 1600.0}
+FULL = {"kv_used_pct": 97.0, "waiting": 9, "kv_headroom_requests": 0}
+REMOTE = {"pids": frozenset(), "flags": {}}
+
+
+def slow(**changes):
+    return next(one for one in findings(**changes) if one.code == "slow")
+
+
+def test_only_what_can_be_read_is_ruled_out():
+    found = slow(server=HALF | {"gpus": (), "engine_cpu_pct": None}, facts=REMOTE)
+    assert found.ruled_out == ("the traffic", "a full KV pool")
+    assert {"heat", "other processes", "the host's CPU", "eager mode"} <= set(found.unseen)
+    assert "heat" in slow(server=HALF, gpus={2: {"throttle": None}}).unseen
+
+
+def test_a_speed_between_the_threshold_and_the_range_is_only_information():
+    (found,) = findings(server=HALF | {"speed": 0.7})
+    assert (found.code, found.severity) == ("below_range", "info")
+
+
+def test_one_badly_timed_burst_is_not_slow():
+    healthy = [box(server={"busy_pct": 30.0}, facts={"work_s": 0.3 * at, "busy_s": 0.3 * at}) for at in range(41)]
+    burst = box(server=HALF | {"busy_pct": 22.0}, facts={"work_s": 13.1, "busy_s": 14.2})
+    assert "slow" not in {frame.servers[0].status for frame in judged(healthy + [burst] * 10)}
+
+
+def test_a_spinning_engine_is_not_the_cause_while_the_gpus_are_busy():
+    assert warned(server=HALF | {"engine_cpu_pct": 100.0}) == [("slow", None)]
+
+
+def test_gpus_that_are_idle_between_requests_do_not_wait_for_the_host():
+    light = HALF | {"speed": 0.7, "engine_cpu_pct": 100.0, "busy_pct": 40.0}
+    assert warned(server=light, every={"gpu_util_pct": 0}) == []
+
+
+def test_a_cpu_quota_that_costs_nothing_is_only_noted():
+    assert [(one.code, one.severity) for one in findings(server={"cpu_throttled_pct": 60.0})] == [
+        ("cpu_throttled", "info")
+    ]
+
+
+def test_heavy_one_way_pcie_traffic_explains_a_slow_server_without_any_flag():
+    assert (
+        "host, not the GPUs: each GPU fetches 40 GB/s" in slow(server=HALF, every={"pcie_rx_bytes_per_s": 4e10}).message
+    )
+
+
+def test_all_reduce_over_pcie_is_normal_without_nvlink():
+    pcie = {"pcie_rx_bytes_per_s": 9e9, "pcie_tx_bytes_per_s": 9e9, "nvlink_tx_bytes_per_s": 0.0}
+    assert findings(every=pcie | {"name": "NVIDIA H100 PCIe", "nvlinks_up": 0}) == ()
+
+
+@pytest.mark.parametrize(
+    ("known", "quiet_s", "stalled"),
+    [
+        ({}, 14.0, False),
+        ({}, 16.0, True),
+        ({"setup": None}, 20.0, False),
+        ({"setup": None}, 26.0, True),
+        ({"setup": h100_setup("llama-3.3-70b", tp=4)}, 16.0, True),
+        ({"setup": h100_setup("llama-3.3-70b", tp=4), "flags": {"no-enable-chunked-prefill": "true"}}, 29.0, False),
+    ],
+)
+def test_silence_is_a_stall_only_when_it_outlasts_the_longest_step(known, quiet_s, stalled):
+    assert (said("stalled", facts=known | {"quiet_s": (quiet_s,)}) is not None) == stalled
+
+
+def test_a_stall_names_the_engine_or_the_gpu_that_differs():
+    assert "Of 2 engines, number 1" in said("stalled", facts={"quiet_s": (0.0, 20.0)}, server={"engines": 2})
+    assert "GPU2 is at 90 W" in said("stalled", facts={"quiet_s": (20.0,)}, gpus={2: {"power_w": 90.0}})
+    assert "No GPU stands out" in said("stalled", facts={"quiet_s": (20.0,)})
+
+
+def test_a_queue_on_a_full_pool_is_kv_full_before_any_preemption_is_counted():
+    assert judged([box(server=FULL)])[0].servers[0].status == "kv_full"
+
+
+def test_a_well_filled_pool_behind_the_schedulers_limit_is_only_busy():
+    (frame,) = judged([box(server=FULL | {"running": 64}, facts={"flags": {"max-num-seqs": "64"}})] * 5)[-1:]
+    assert frame.servers[0].status == "busy"
+
+
+def test_old_preemptions_are_no_alarm():
+    assert warned(server={"preemptions": 500}) == []
+
+
+def test_each_remedy_for_a_full_pool_has_its_gain_or_is_left_out():
+    pool = {"setup": setup(kv_capacity_tokens=400_000)}
+    assert "--kv-cache-dtype fp8 adds 400k tokens" in said("kv_full", server=FULL, facts=pool)
+    assert "--kv-cache-dtype" not in said("kv_full", server=FULL, facts={"setup": setup(kv_dtype="fp8")})
+    fixed = said("kv_full", server=FULL, facts={"flags": {"kv-cache-memory-bytes": "1000"}})
+    assert "--kv-cache-memory-bytes fixes" in fixed and "--gpu-memory-utilization" not in fixed
+
+
+@pytest.mark.parametrize(
+    ("server", "known", "words"),
+    [
+        ({"running": 1024}, {}, "--max-num-seqs 1,024 is the limit"),
+        ({"running": 40}, REMOTE, "no more than 40 run at once"),
+        ({"kv_headroom_requests": 0, "kv_used_pct": 70.0}, {}, "no room for another"),
+        ({"step_prefill_ms": 300.0, "step_ms": 330.0, "step_unexplained_ms": 0.0}, {}, "prefill is the limit"),
+    ],
+)
+def test_a_queue_names_the_limit_that_binds(server, known, words):
+    assert words in said("queue", server=server | {"waiting": 12}, facts=known)
+
+
+def test_the_box_is_not_called_fine_beside_a_fault():
+    assert said("prefix_cache", server={"prefix_hit_pct": 90.0}).startswith("The box is fine")
+    assert said("prefix_cache", server={"prefix_hit_pct": 90.0}, gpus={1: {"nvlinks_up": 9}}).startswith("90%")
+
+
+def test_light_load_says_what_more_requests_would_give():
+    text = said("light_load", server={"decode_batch": 2.0, "tokens_per_s": 120.0, "tpot_ms": 16.7})
+    assert "about 2 requests at 59.9 tok/s each. 64 at once would give about" in text
+
+
+def test_int4_past_its_ridge_and_too_wide_a_tp_are_noted_only_under_demand():
+    int4, wide = {"setup": setup(precision="int4")}, {"setup": h100_setup("llama-3.1-8b", tp=4)}
+    assert "FP8 would give" in said("quantization_spent", server={"decode_batch": 256.0}, facts=int4)
+    assert "Two replicas at TP 2" in said("tp_too_wide", server={"decode_batch": 256.0}, facts=wide)
+    assert findings(facts=int4) == findings(facts=wide) == ()
+
+
+def test_a_missing_expectation_names_its_flag_and_the_status_is_unknown():
+    unknown = {"unknown": (HbmtopError("The server's GPUs are unknown.", "Pass --gpus."),), "setup": None}
+    (frame,) = judged([box(server={"speed": None, "expected_tokens_per_s": None}, facts=unknown)])
+    assert [(one.code, one.advice) for one in frame.findings] == [("no_expected", "Pass --gpus.")]
+    assert frame.servers[0].status == "unknown"
+
+
+def test_a_withheld_speed_is_explained():
+    assert "too short" in said("speed_withheld", server={"speed": None}, facts={"withheld": "outputs are too short"})
+
+
+def pair(share, other=None, known=None, own=None, seconds=45):
+    """Two servers, of which the second works at `share` of the first's speed."""
+    for at in range(seconds):
+        frame, facts = box(server=own, facts={"work_s": float(at), "busy_s": float(at)})
+        ((first, first_facts),) = zip(frame.servers, facts.servers.values(), strict=True)
+        second = replace(first, **{"url": "http://b:1", "gpus": (), "speed": first.speed * share} | (other or {}))
+        second_facts = replace(first_facts, work_s=at * share, **known or {})
+        yield replace(frame, servers=(first, second)), Facts({first.url: first_facts, second.url: second_facts})
+
+
+@pytest.mark.parametrize(
+    ("moments", "status"),
+    [
+        (pair(0.85), "slow"),
+        (pair(0.93), "ok"),
+        (pair(0.85, other={"decode_batch": 200.0}), "ok"),
+        (pair(0.85, known={"setup": setup(precision="fp8")}), "ok"),
+        (pair(0.85, own={"roof_tokens_per_s": 100.0}, other={"roof_tokens_per_s": 9000.0}), "ok"),
+    ],
+    ids=["a twin", "a small gap", "another load", "another precision", "a twin above its roof"],
+)
+def test_only_a_true_twin_under_like_load_shows_a_server_up(moments, status):
+    assert judged(moments)[-1].servers[1].status == status
+
+
+@pytest.mark.parametrize(("share", "severity"), [(1.0, "info"), (0.66, "warning")])
+def test_two_servers_on_one_gpu_are_warned_of_only_if_speed_suffers(share, severity):
+    frame = judged(pair(share, other={"gpus": (3,)}, seconds=5))[-1]
+    (found,) = [one for one in frame.findings if (one.code, one.url) == ("shared_gpu", "http://b:1")]
+    assert (found.severity, found.gpu) == (severity, 3)

@@ -1,0 +1,67 @@
+import re
+from dataclasses import replace
+
+from hbmtop.monitor.frame import Finding, Frame, Meta, Server
+from hbmtop.outputs.verdict import ticket_summary, verdict_lines, verdicts
+from tests.support import mock_frames
+
+URL = "http://127.0.0.1:8001"
+SERVER = Server(URL, "llama", status="ok", tokens_per_s=2880.0, expected_tokens_per_s=2920.0, speed=0.986)
+
+
+def frame(*findings, **changes):
+    return Frame("2026-01-31T03:00:00.000Z", 0, 0.0, Meta(), servers=(replace(SERVER, **changes),), findings=findings)
+
+
+def test_a_healthy_server_is_one_line_with_its_room():
+    (verdict,) = verdicts(frame(kv_headroom_requests=400))
+    line = "OK       llama :8001   2,880 tok/s, expected 2,920 (99%)   KV room for 400 more requests"
+    assert (verdict_lines(verdict), verdict.severity) == ([line], None)
+
+
+def test_the_sick_server_comes_first_with_its_cause_and_not_its_symptom():
+    sick, healthy = verdicts(mock_frames("power-brake", 30)[-1])
+    assert (sick.label, sick.severity, healthy.label) == ("SLOW", "warning", "OK")
+    assert re.fullmatch(r"llama-2-70b :8001   [\d,]+ tok/s, expected [\d,]+ for this load \(\d\d%\)", sick.headline)
+    assert [detail[:31] for detail in sick.details] == ["GPU5 is held by the power brake"]
+
+
+def test_a_calm_status_beside_an_alarm_is_not_labelled_ok():
+    (verdict,) = verdicts(frame(Finding("ecc_uncorrected", "critical", 5, url=URL, message="Bad.")))
+    assert (verdict.label, verdict.severity, verdict.details) == ("CRIT", "critical", ("Bad.",))
+
+
+def test_no_figure_is_made_up():
+    def figures(**changes):
+        return verdicts(frame(**changes))[0].headline.removeprefix("llama :8001   ")
+
+    assert figures(tokens_per_s=None) == "no rate yet"
+    assert figures(expected_tokens_per_s=None, speed=None) == "2,880 tok/s"
+    assert figures(speed=None) == "2,880 tok/s, expected 2,920 in a steady state"
+    assert figures(status="down", age_s=12.0, kv_headroom_requests=9) == "no reading for 12 s"
+
+
+def test_findings_of_no_server_have_their_own_verdict():
+    found = verdicts(frame(Finding("gpu_lost", "critical", 7, message="GPU7 is lost.", advice="Reboot.")))
+    assert [(one.label, one.url) for one in found] == [("CRIT", None), ("OK", URL)]
+    assert found[0].headline == "GPU7 is lost. Reboot."
+
+
+def test_one_fault_on_several_gpus_is_told_once_and_so_is_that_the_box_is_fine():
+    slow_hbm = [Finding("memory_clock_low", "warning", at, url=URL, message=f"GPU{at} is low.") for at in (4, 5, 6)]
+    assert verdicts(frame(*slow_hbm))[0].details == ("GPU4 is low. Also GPU5, GPU6.",)
+    notes = [Finding(code, "info", url=URL, message=f"The box is fine: {code}.") for code in ("one", "two")]
+    assert verdicts(frame(*notes))[0].details == ("The box is fine: one.", "Two.")
+
+
+def test_the_ticket_has_a_warning_that_has_passed_and_names_the_hardware():
+    frames = mock_frames("restart", 50)
+    text = ticket_summary(frames)
+    assert re.search(rf"{frames[5].time} to \S+  critical server_down on :8001", text)
+    assert "SIMULATED" in text and "OK       llama-2-70b :8001" in text
+    assert frames[0].gpus[5].uuid in text and "vLLM 0.32.0" in text
+
+
+def test_the_ticket_is_inert_and_needs_no_frames():
+    assert "\x1b" not in ticket_summary([frame(model="a\x1b[2Jb")])
+    assert "no readings" in ticket_summary([])
