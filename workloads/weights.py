@@ -59,6 +59,8 @@ def _check_precision(folder: str, precision: str) -> None:
 def _folder(text: str) -> str | None:
     path = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111 (a cached snapshot's files are links)
     if os.path.isfile(path):  # noqa: PTH113 (never raises)
+        if Path(path).name != "config.json":  # vLLM would load whichever model that folder holds
+            raise UsageError(f"{text} is a file, and vLLM loads a folder.", f"Name the model's folder; {_DUMMY}.")
         return str(Path(path).parent)
     return path if os.path.isdir(path) else None  # noqa: PTH112
 

@@ -35,7 +35,7 @@ def _plan(request: Request, stack: ExitStack) -> tuple[Plan, Sources]:
         from hbmtop.mock.box import MockBox
 
         box = stack.enter_context(MockBox(None))
-        sources = replace(box.sources, processes=None) if request.urls else box.sources
+        sources = replace(box.sources, processes=None, host=None) if request.urls else box.sources
     if request.urls:
         try:
             return plan_running_servers(request, sources), sources

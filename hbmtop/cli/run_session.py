@@ -150,8 +150,6 @@ def _conclude(request: Request, experiment: Experiment, builder: BaselineBuilder
     if experiment.error:
         raise experiment.error
     again = " Repeat the command with --resume to run them." if request.record and experiment.is_sweep else ""
-    if experiment.is_sweep and experiment.points_left:
-        _tell(f"Stopped with {count(experiment.points_left, 'point')} left.{again}")
     failed = [point for point in experiment.points if point.status == "failed"]
     if builder and request.save_baseline and len(failed) < len(experiment.points):
         builder.save(request.save_baseline)
@@ -160,3 +158,5 @@ def _conclude(request: Request, experiment: Experiment, builder: BaselineBuilder
         first = next(iter(experiment.failures), HbmtopError(failed[0].reason or "", "See the server's log."))
         how_many = f"{count(len(failed), 'point')} failed.{again}\n" if experiment.is_sweep else ""
         raise HbmtopError(how_many + first.message, first.hint)
+    if experiment.is_sweep and experiment.points_left:
+        raise HbmtopError(f"The sweep was stopped with {count(experiment.points_left, 'point')} left.", again.strip())

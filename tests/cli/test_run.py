@@ -130,12 +130,11 @@ def test_a_server_that_dies_at_start_is_explained_by_its_log(rig):
     assert "The whole log is" in err
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
-def test_a_signal_stops_the_whole_group_and_restores_the_clocks(rig, number):
+def test_a_signal_stops_the_whole_group_and_restores_the_clocks(rig):
     clocks = ["--gpus", "2", "--sm-clock", "1200", "--power-limit", "400", "--allow-clock-changes"]
-    child = rig.loading(*clocks, gpus="power_limit_mw=650000")
-    child.send_signal(number)
-    child.communicate(timeout=60)
+    child = rig.loading(*clocks, "--batch", "1,2", gpus="power_limit_mw=650000")
+    child.send_signal(signal.SIGQUIT)  # hbmtop passes it on to itself as SIGTERM
+    assert "2 points left.\nRepeat the command with --resume" in child.communicate(timeout=60)[1]
     assert rig.processes() == []
     assert rig.setter_calls() == [
         "SetGpuLockedClocks gpu=2 args=1200,1200 rc=0",

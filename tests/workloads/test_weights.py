@@ -36,6 +36,12 @@ def test_quantized_weights_never_stand_for_16_bits(tmp_path):
         parse_checkpoints([f"int4={tmp_path}"])
 
 
+def test_a_config_under_another_name_does_not_stand_for_the_weights_beside_it(tmp_path):
+    path = write_json(tmp_path / "other.json", TINY_CONFIG)
+    with pytest.raises(HbmtopError, match="--dummy-weights"):
+        choose_weights(model_from_config(TINY_CONFIG, "other"), str(path), "bf16", {})
+
+
 @pytest.mark.parametrize("precision", ["fp16", "fp8", "int4"])
 def test_dummy_weights_have_the_shape_and_the_precision_asked_for(precision, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
