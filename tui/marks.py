@@ -105,10 +105,11 @@ def hbm_legend(seen: Sequence[str], width: int) -> Line:
 
 
 def verdict_block(found: Sequence[Verdict], width: int, most: int) -> list[Line]:
-    """In at most `most` lines. Every headline comes before any detail, and the worst verdict's details first."""
+    """In at most `most` lines. The worst verdict's first details come before the last headlines."""
     indent = max((text_width(verdict.label) for verdict in found), default=0) + 3
-    shown = found if len(found) <= most else found[: max(1, most - 1)]
-    spare = most - len(found)
+    kept = max(0, min(2, most - 2)) if found and found[0].severity and found[0].details else 0
+    shown = found if len(found) + kept <= most else found[: max(1, most - kept - 1)]
+    spare = most - len(shown) - (len(shown) < len(found))
     lines: list[Line] = []
     for verdict in shown:
         label = chip(verdict.label.ljust(indent - 3), verdict.severity or verdict.label)
@@ -135,7 +136,7 @@ def _shortened(headline: str, width: int) -> str:
     if text_width(brief) <= width or not rest:
         return brief
     model, _, port = name.rpartition(" ")
-    tail = f"{port}  {rest[0]}"
+    tail = f"{port}  {rest[0].replace(' for this load', '')}"
     room = min(text_width(model), width - text_width(tail) - 1)
     return f"{cell(model, room)} {tail}" if room > 1 else tail
 

@@ -50,6 +50,7 @@ class Shell(App[None], inherit_bindings=False):
 
         if self.feed:
             self.feed.wake = wake
+        self.app_resume_signal.subscribe(self, lambda _: self._canvas.refresh())
         self.redraw()
 
     def on_unmount(self) -> None:

@@ -112,6 +112,11 @@ def test_the_cursor_reaches_each_of_sixteen_gpus_and_enter_opens_it():
     assert "GPU-00000015" in text(view)
 
 
+def test_among_many_servers_the_sick_one_keeps_its_cause_on_screen():
+    view = viewer([replace(BOXES["sixteen servers"], findings=(HOT,))])
+    assert ":8001" in rows(view)[1] and HOT.message in words(view) and "more, none worse" in text(view)
+
+
 def test_the_bar_shows_what_memory_holds_and_a_full_gpu_is_no_alarm():
     full = gpu(0, other_bytes=7 * GIB, memory_used_bytes=80 * GIB)
     parts = {role: len(glyphs) for glyphs, role in hbm_bar(full, 80) if glyphs}

@@ -6,6 +6,8 @@ import signal
 import sys
 import termios
 
+import psutil
+
 from hbmtop.monitor.recorder import write_recording
 from hbmtop.monitor.recording import Recording
 from tests.live import HBMTOP, Terminal, wait_for
@@ -73,10 +75,15 @@ def test_an_error_of_the_feed_is_raised_once_the_terminal_is_restored():
         assert terminal.output.endswith(b"The server died.\r\n")
 
 
-def test_a_closed_terminal_ends_the_program():
+def test_it_draws_all_again_after_ctrl_z_and_ends_when_its_terminal_closes():
     with Terminal([*HBMTOP, "--mock"]) as terminal:
         terminal.press("?")
         terminal.until(lambda text: "Keys in a replay" in text)
+        terminal.press("\x1a")
+        wait_for(lambda: terminal.text() and psutil.Process(terminal.process.pid).status() == psutil.STATUS_STOPPED)
+        terminal.output = b""
+        terminal.process.send_signal(signal.SIGCONT)
+        terminal.until(lambda _: b"Keys in a replay" in terminal.output)
         os.close(terminal.master)
         terminal.master = os.open(os.devnull, os.O_RDONLY)
         wait_for(lambda: terminal.process.poll() is not None)

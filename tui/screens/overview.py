@@ -30,7 +30,9 @@ class Overview(Screen):
         detailed = height - tight - 2 * len(frame.servers) - len(found) - 4 >= _ROOMY_PLOTS
         table = box_table(frame, self._cursor, width, detailed=detailed)
         self._order = [key for key, _ in table if key is not None]
-        most = max(min(len(found) + 3, height // 3 + 1), min(height // 4, height - len(table) - SMALLEST_PLOT))
+        alarms = sum(verdict.severity is not None for verdict in found)
+        needed = min(max(2, alarms) + 3, height // 3 + 1)
+        most = max(needed, min(height // 4 + len(found) - 2, height - len(table) - 2 * SMALLEST_PLOT))
         lines = verdict_block(found, width, most)
         if detailed and lines:
             lines.append([])
@@ -70,7 +72,8 @@ class Overview(Screen):
         rows, room = table[1:], max(1, height - 2)
         at = next((at for at, (key, _) in enumerate(rows) if key is not None and key == self._cursor), 0)
         start = max(0, min(at - room // 2, len(rows) - room))
-        more: Line = [("↑↓", "key"), (f" {start} rows above, {len(rows) - start - room} below", "dim")]
+        hidden = (("↑", start), ("↓", len(rows) - start - room))
+        more: Line = [span for arrow, n in hidden if n for span in ((arrow, "key"), (f" {n} more  ", "dim"))]
         return [table[0][1], *(line for _, line in rows[start : start + room]), more]
 
     @staticmethod
