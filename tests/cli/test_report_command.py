@@ -58,7 +58,7 @@ def test_a_sweep_gives_one_page_that_loads_nothing_and_marks_every_plot(tmp_path
     assert all("SIMULATED" in plot for plot in page.plots)
     assert all(link.startswith("#") for link in page.links)
     assert page.texts.index("As fast as it should be: 100% of expected at the median") < page.texts.index("Setup")
-    assert {"570.86.15", "--max-num-seqs 256"} <= set(page.texts)
+    assert {"570.86.15", "--max-num-seqs", "256"} <= set(page.texts)
     with (tmp_path / "s.csv").open() as file:
         assert [row["tokens_per_s"] for row in csv.DictReader(file)] == ["500.0", "2000.0"]
     assert "OK       As fast as it should be" in capsys.readouterr().err

@@ -68,6 +68,7 @@ SAME_TABLE = {
     "shuffled": lambda rows: [rows[0], *random.Random(1).sample(rows[1:], len(rows) - 1)],
     "header repeated": lambda rows: [*rows[:10], rows[0], *rows[10:]],
     "times with a space": in_column("time", lambda cell: cell.replace("T", " ").replace("Z", "000+00:00")),
+    "times with an offset of zero": in_column("time", lambda cell: cell.replace("Z", "+00:00")),
     "times in another zone": in_column("time", lambda cell: cell.replace("T03", "T04").replace("Z", "+01:00")),
     "times the US way": in_column("time", lambda cell: f"1/31/2026 {cell[12:-1]} AM"),
 }

@@ -108,6 +108,13 @@ def test_a_finding_is_one_row_for_each_spell_at_its_worst(report):
     assert found.verdicts[0].details == ("at 21. (27 s in 2 spells, from 2026-01-31 03:00:05)",)
 
 
+def test_a_finding_that_keeps_coming_back_does_not_fill_the_page(report):
+    hot = (Finding("thermal", "warning", 1),)
+    found = report([frame(tick, gpus=(), findings=hot * (tick % 2 == 0 or tick == 11)) for tick in range(21)])
+    assert [cells[0][-2:] for cells in rows(found, "Findings")] == ["00", "10", "20"]
+    assert "12 s in 10 spells" in found.verdicts[0].headline
+
+
 def test_the_time_axis_leaves_the_wall_clock_where_that_stepped(report):
     frames = [frame(tick) for tick in range(4)]
     assert charts(report(frames), "Speed")[0].x_scale == "clock"
@@ -120,7 +127,7 @@ def test_the_mocks_hot_gpu_comes_first_and_its_work_lies_under_the_roofline(repo
     found = report(mock_frames("hot-gpu", 45))
     assert [verdict.label for verdict in found.verdicts] == ["SLOW", "OK"]
     assert "GPU5" in found.verdicts[0].details[0]
-    work, roof = charts(found, "Roofline")[0].series
+    work, _, roof = charts(found, "Roofline")[0].series
     slope = roof.y[0] / roof.x[0]
     assert slope == pytest.approx(3.35, rel=0.01)  # an H100's TB/s
     assert all(0.1 * slope * x < y < slope * x for x, y in zip(work.x, work.y, strict=True))
@@ -177,6 +184,26 @@ def test_two_memory_clocks_are_joined_in_one_plot_and_one_choice(report):
         ("HBM 2619 MHz", "0.0%"),
         ("HBM 1593 MHz", "20.0%"),
     ]
+
+
+def test_the_verdict_names_the_clock_with_least_energy_within_the_runs_slowdown(report):
+    points = [
+        point(rate, sm_clock=mhz, joules_per_token=j)
+        for mhz, rate, j in ((1980, 1000, 1.0), (1410, 920, 0.7), (1005, 800, 0.6))
+    ]
+    verdict = report(sweep(points, meta=replace(META, run={"max_slowdown": 10}))).verdicts[-1]
+    assert verdict.headline == "Least energy within a slowdown of 10%: SM 1410 MHz"
+    assert verdict.details == (
+        "SM 1410 MHz uses 30.0% less energy a token than the fastest setting, for 8.0% less speed.",
+    )
+
+
+def test_a_comparison_names_the_flag_that_changed(report):
+    other = replace(META, flags={URL: "--max-num-seqs 256 --enforce-eager"})
+    assert (
+        report([frame(0)], [frame(0, meta=other)]).verdicts[0].details[0]
+        == "Changed: --enforce-eager from none to set."
+    )
 
 
 def test_simulated_and_measured_points_never_meet_in_one_choice(report):
@@ -237,7 +264,17 @@ def test_more_traffic_is_not_taken_for_a_change_of_speed(report):
 
 def test_with_no_load_in_common_speed_is_compared_against_expected(report):
     verdict = report(watched(loaded(8, 60)), watched(loaded(128, 60, 0.5))).verdicts[0]
-    assert "-50.0% against the expected speed" in verdict.headline
+    assert "-50.0% after allowing for the load" in verdict.headline
+
+
+def test_a_little_equal_load_does_not_hide_a_slowdown_in_the_rest(report):
+    after = loaded(8, 40) + loaded(32, 200, 0.5)
+    assert report(watched(loaded(8, 240)), watched(after)).verdicts[0].label == "SLOWER"
+
+
+def test_speed_against_expected_does_not_decide_between_two_setups(report):
+    other = replace(META, setups={URL: {"precision": "fp8"}})
+    assert report(watched(loaded(8, 60)), watched(loaded(128, 60), meta=other)).verdicts[0].label == "UNKNOWN"
 
 
 def test_the_summary_has_a_row_for_each_point_and_no_rate_where_none_ran(digests):

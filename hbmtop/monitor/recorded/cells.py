@@ -118,7 +118,7 @@ def plain_time(cell: str) -> str:
     if not _AS_WRITTEN_TIME.fullmatch(cell):
         raise ValueError(f"{cell[:40]!r} is not a time in ISO 8601 and UTC")
     to_datetime(cell)
-    return cell
+    return cell.replace("+00:00", "Z")
 
 
 def saved_time(cell: str) -> tuple[str, bool]:

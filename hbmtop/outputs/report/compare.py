@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import NamedTuple
@@ -13,11 +13,14 @@ from hbmtop.outputs.report.settings import LOAD, SETTINGS, describe, key, varyin
 
 # The scatter inside a recording does not show what differs between two starts of a server, so this much never counts.
 NOISE_FLOOR = 0.02
+# Across unlike loads the predictor's error does not cancel. This is about the half-width of its usual range.
+MODEL_FLOOR = 0.15
 # Student's t, two-sided 95%, by degrees of freedom. Between two entries, the larger value is taken.
 _T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.00}
 # Two windows carry an equal load if they fall in the same step of batch, of context, and of prefill for each token.
 _LOAD_STEPS = (1.1, 1.25, 1.25)
 _LEAST_WINDOWS = 3
+_ENOUGH_COVERED = 0.5
 
 
 class Sample(NamedTuple):
@@ -49,10 +52,11 @@ class Change:
 class Comparison:
     at_equal_load: list[Change]
     against_expected: list[Change]  # allows for any load, but expected follows each recording's own setup
+    deciding: list[Change]  # of those, the ones that the verdict stands on
     unmatched: int  # points or servers with no partner
 
 
-def change(load: str, unit: str, pairs: Sequence[tuple[Sample, Sample]]) -> Change:
+def change(load: str, unit: str, pairs: Sequence[tuple[Sample, Sample]], floor: float = NOISE_FLOOR) -> Change:
     """The change over several loads. Each weighs the same in both recordings, however long either spent at it."""
     sizes = [min(before.size, after.size) for before, after in pairs]
     weighted = [(size / sum(sizes), *pair) for size, pair in zip(sizes, pairs, strict=True)]
@@ -64,18 +68,30 @@ def change(load: str, unit: str, pairs: Sequence[tuple[Sample, Sample]]) -> Chan
         return Change(load, unit, before, after, None)
     error = math.sqrt(sum(share**2 * (one.variance or 0) / one.size for share, *pair in weighted for one in pair))
     t = _T_95[max(degrees for degrees in _T_95 if degrees <= freedom)]
-    return Change(load, unit, before, after, max(NOISE_FLOOR, t * error / before))
+    return Change(load, unit, before, after, max(floor, t * error / before))
 
 
 def compare(first: Digest, second: Digest) -> Comparison:
     if first.points and second.points:
         return _of_points(first.points, second.points)
     pairs = _partners(first.histories, second.histories)
-    return Comparison(
-        [found for pair in pairs for found in _at_equal_load(*pair)],
-        [found for pair in pairs for found in _against_expected(*pair)],
-        len(first.histories) + len(second.histories) - 2 * len(pairs),
-    )
+    found = Comparison([], [], [], len(first.histories) + len(second.histories) - 2 * len(pairs))
+    for one, other in pairs:
+        (direct, covered), modelled = _at_equal_load(one, other), _against_expected(one, other)
+        found.at_equal_load.extend(direct)
+        found.against_expected.extend(modelled)
+        by_model = modelled and _setup(first, one) == _setup(second, other)
+        if by_model and direct:
+            # A slower server runs a larger batch for the same traffic, so the little load that both share may mislead.
+            by_model = covered < _ENOUGH_COVERED and modelled[0].reading not in ("within noise", direct[0].reading)
+        found.deciding.extend(modelled if by_model else direct)
+    return found
+
+
+def _setup(digest: Digest, history: History) -> dict[str, object]:
+    """What the server's expected speed stands on."""
+    setups = ((meta.row.setups or {}).get(history.server.url) for meta in reversed(digest.metas))
+    return {**next(filter(None, setups), {}), "kv_capacity_tokens": None}  # the pool differs a little at each start
 
 
 def _of_point(point: Point) -> Sample:
@@ -93,7 +109,9 @@ def _of_points(*recordings: list[Point]) -> Comparison:
     partners = {key(point, same): point for point in second}
     pairs = [(point, partners[key(point, same)]) for point in first if key(point, same) in partners]
     changes = [change(describe(one, same), "tokens/s", [(_of_point(one), _of_point(other))]) for one, other in pairs]
-    return Comparison(changes, [], len(first) + len(second) - len(pairs) - len({id(other) for _, other in pairs}))
+    return Comparison(
+        changes, [], changes, len(first) + len(second) - len(pairs) - len({id(other) for _, other in pairs})
+    )
 
 
 def _partners(first: list[History], second: list[History]) -> list[tuple[History, History]]:
@@ -137,15 +155,19 @@ def _name(first: History, second: History) -> str:
     return first.name if first.name == second.name else f"{first.name} and {second.name}"
 
 
-def _at_equal_load(first: History, second: History) -> Iterator[Change]:
+def _at_equal_load(first: History, second: History) -> tuple[list[Change], float]:
+    """The change if there is one to give, and the share of the shorter history that it stands on."""
     before, after = _by_load(first), _by_load(second)
     pairs = [(sample, after[load]) for load, sample in before.items() if load in after]
     windows = sum(min(one.size, other.size) for one, other in pairs)
-    if windows >= _LEAST_WINDOWS:
-        yield change(f"{_name(first, second)}, {windows:,} windows", "tokens/s a request", pairs)
+    if windows < _LEAST_WINDOWS:
+        return [], 0.0
+    shorter = min(len(list(history.windows())) for history in (first, second))
+    return [change(f"{_name(first, second)}, {windows:,} windows", "tokens/s a request", pairs)], windows / shorter
 
 
-def _against_expected(*histories: History) -> Iterator[Change]:
+def _against_expected(*histories: History) -> list[Change]:
     before, after = ([100 * each.speed for each in one.windows() if each.speed and each.speed > 0] for one in histories)
-    if min(len(before), len(after)) >= _LEAST_WINDOWS:
-        yield change(_name(*histories), "% of expected", [(_sample(before), _sample(after))])
+    if min(len(before), len(after)) < _LEAST_WINDOWS:
+        return []
+    return [change(_name(*histories), "% of expected", [(_sample(before), _sample(after))], MODEL_FLOOR)]

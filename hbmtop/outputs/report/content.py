@@ -7,13 +7,16 @@ from hbmtop.base.units import duration
 from hbmtop.outputs.report import tables
 from hbmtop.outputs.report.chart import Chart
 from hbmtop.outputs.report.compare import compare
-from hbmtop.outputs.report.conclusions import clock, verdict_of_comparison, verdicts_of
+from hbmtop.outputs.report.compare_verdict import verdict_of_comparison
+from hbmtop.outputs.report.conclusions import verdicts_of
 from hbmtop.outputs.report.digest import Digest
 from hbmtop.outputs.report.roofline import roofline_charts
 from hbmtop.outputs.report.setups import side_by_side
 from hbmtop.outputs.report.sweep_charts import energy_charts, throughput_charts
+from hbmtop.outputs.report.sweep_verdicts import verdict_of_energy
 from hbmtop.outputs.report.tables import Table
 from hbmtop.outputs.report.time_charts import TimeCharts
+from hbmtop.outputs.report.wording import clock
 from hbmtop.outputs.verdict import Verdict
 from hbmtop.workloads.results import DEFAULT_MAX_SLOWDOWN_PCT, least_energy
 
@@ -60,7 +63,7 @@ def _slowdown_pct(digests: Sequence[Digest]) -> float:
     )
 
 
-def _energy(digests: Sequence[Digest]) -> Section:
+def _energy(digests: Sequence[Digest]) -> tuple[Section, list[Verdict]]:
     points, slowdown_pct = [point for digest in digests for point in digest.points], _slowdown_pct(digests)
     # A setting is never chosen by weighing a simulated point against a measured one.
     choices = [
@@ -71,10 +74,11 @@ def _energy(digests: Sequence[Digest]) -> Section:
         )
     ]
     charts = [*roofline_charts(digests), *energy_charts(digests, choices)]
-    return _section("Roofline and energy", charts, [tables.energy_table(choices, points, slowdown_pct)])
+    section = _section("Roofline and energy", charts, [tables.energy_table(choices, points, slowdown_pct)])
+    return section, [verdict_of_energy(choices, points, slowdown_pct)] if choices else []
 
 
-def _sections(digests: Sequence[Digest], facts: dict[str, list[str]]) -> Iterator[Section]:
+def _sections(digests: Sequence[Digest], facts: dict[str, list[str]], energy: Section) -> Iterator[Section]:
     over_time = [TimeCharts(digest) for digest in digests]
     yield _section("Setup", found=[tables.setup_table(facts)])
     timelines = (chart for each in over_time for chart in each.findings())
@@ -82,14 +86,16 @@ def _sections(digests: Sequence[Digest], facts: dict[str, list[str]]) -> Iterato
     of_points = (make(digest) for make in (tables.points_table, tables.capacity_table) for digest in digests)
     yield _section("Sweep", throughput_charts(digests), of_points)
     yield _section("Over time", (chart for each in over_time for chart in each.speed()))
-    yield _energy(digests)
+    yield energy
     yield _section("GPUs", (chart for each in over_time for chart in each.gpus()), map(tables.gpu_table, digests))
 
 
 def build_report(digests: Sequence[Digest]) -> Report:
     facts = side_by_side(digests)
     verdicts = [replace(each, headline=one.titled(each.headline)) for one in digests for each in verdicts_of(one)]
-    sections = list(_sections(digests, facts))
+    energy, on_energy = _energy(digests)
+    verdicts += on_energy
+    sections = list(_sections(digests, facts, energy))
     if len(digests) == 2:
         comparison = compare(*digests)
         changed = {name: values for name, values in facts.items() if len(set(values)) > 1}

@@ -97,6 +97,18 @@ class Episode:
         return self.end_s - self.start.elapsed_s
 
 
+def recurring(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """The spells of each finding together."""
+    groups: dict[tuple[str, str | None, int | None], list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(_subject(episode.finding), []).append(episode)
+    return list(groups.values())
+
+
+def _subject(finding: Finding) -> tuple[str, str | None, int | None]:
+    return finding.code, finding.url, finding.gpu
+
+
 @dataclass(frozen=True, slots=True)
 class Digest:
     name: str
@@ -162,7 +174,7 @@ def _episodes(rows: Iterable[tuple[Stamped[Finding], bool]], tick_s: float) -> l
     episodes: list[Episode] = []
     standing: dict[tuple[str, str | None, int | None], Episode] = {}
     for stamped, starts in rows:
-        subject = stamped.row.code, stamped.row.url, stamped.row.gpu
+        subject = _subject(stamped.row)
         if starts:
             episodes.append(Episode(stamped))
             standing[subject] = episodes[-1]

@@ -75,7 +75,7 @@ def _figure(chart: Chart) -> Figure:
         if lanes
         else _PLOT_HEIGHT_IN * (0.7 if chart.x_limits and not chart.wide and chart.x_scale != "log" else 1)
     )
-    below, above = 0.55 + _LEGEND_ROW_IN * math.ceil(len(labels) / columns), 0.22
+    below, above = 0.58 + _LEGEND_ROW_IN * math.ceil(len(labels) / columns), 0.22
     left = max(0.72, 0.2 + _CHAR_IN * 1.15 * max(map(len, lanes), default=0))
     # Margins are set here: matplotlib's layout engine draws each figure twice, and a sweep has dozens.
     height = above + plot + below
@@ -92,7 +92,7 @@ def _figure(chart: Chart) -> Figure:
             loc="lower center",
             ncols=columns,
             borderaxespad=0,
-            borderpad=0.1,
+            borderpad=0.3,
             columnspacing=1.2,
             handletextpad=0.5,
         )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError
+from hbmtop.base.units import rate
+from hbmtop.collectors.endpoint import short_name
 from hbmtop.outputs.report.chart import GREY, Chart, Series, colour
 from hbmtop.outputs.report.digest import Digest
 from hbmtop.predictor.setup import setup_from_dict
@@ -23,7 +25,7 @@ class _Roof:
     flops_per_s: float
 
 
-def _roof(values: dict[str, Any], tag: str) -> _Roof | None:
+def _roof(values: dict[str, Any], digest: Digest, server: str) -> _Roof | None:
     try:
         setup = setup_from_dict(values)
         model = step_model(setup)
@@ -31,8 +33,9 @@ def _roof(values: dict[str, Any], tag: str) -> _Roof | None:
         return None
     if not (0 < model.bandwidth_bytes_s < math.inf and 0 < model.peak_flops < math.inf):
         return None  # the datasheet lacks a ceiling
-    clock = f", HBM {setup.mem_clock_mhz:.0f} MHz" if setup.mem_clock_mhz else ""
-    label = ": ".join(filter(None, (tag, f"{setup.precision}, TP {setup.tp}{clock}")))
+    clocks = (("HBM", setup.mem_clock_mhz), ("SM", setup.sm_clock_mhz))
+    words = (server, setup.precision, f"TP {setup.tp}", *(f"{name} {mhz:.0f}" for name, mhz in clocks if mhz))
+    label = digest.titled(", ".join(filter(None, words)))
     return _Roof(label, setup.devices, model.bandwidth_bytes_s / setup.tp, model.peak_flops / setup.tp)
 
 
@@ -41,12 +44,14 @@ def _dots(digests: Sequence[Digest]) -> dict[_Roof, list[tuple[float, float]]]:
     for digest in digests:
         roofs: dict[int, _Roof | None] = {}
         for history in digest.histories:
+            # A run's servers are told apart by their setups; their ports mean nothing.
+            name = "" if digest.points else short_name(history.server.url)
             for window in history.windows():
                 values = (digest.meta_at(window.elapsed_s).setups or {}).get(history.server.url)
                 if not values or (window.flops_per_byte or 0) <= 0 or (window.flops_per_s or 0) <= 0:
                     continue
                 if id(values) not in roofs:
-                    roofs[id(values)] = _roof(values, digest.tag)
+                    roofs[id(values)] = _roof(values, digest, name)
                 if roof := roofs[id(values)]:
                     tflops = (window.flops_per_s or 0) / roof.devices / 1e12
                     dots.setdefault(roof, []).append((window.flops_per_byte or 0, tflops))
@@ -70,7 +75,7 @@ def roofline_charts(digests: Sequence[Digest]) -> Iterator[Chart]:
     for (bandwidth, flops), tint in ceilings.items():
         corners = (left, flops / bandwidth, right)
         heights = [min(flops, intensity * bandwidth) / 1e12 for intensity in corners]
-        label = f"roof: {bandwidth / 1e9:,.0f} GB/s, {flops / 1e12:,.4g} TFLOP/s"
+        label = f"roof: {bandwidth / 1e9:,.0f} GB/s, {rate(flops / 1e12)} TFLOP/s"
         series.append(Series("dotted", tint if len(ceilings) > 1 else GREY, corners, heights, label))
     yield Chart(
         "Roofline",

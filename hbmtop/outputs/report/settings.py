@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 from hbmtop.monitor.point import Point
 
 LOAD = ("batch", "input_len", "output_len")
-# name: (heading, how a value reads, how no value reads)
+# name: (heading, how a value reads, how no value reads; nothing where that means unknown, not a default)
 SETTINGS = {
-    "model": ("Model", "{}", "unknown model"),
-    "accelerator": ("Accelerator", "{}", "unknown accelerator"),
-    "precision": ("Precision", "{}", "unknown precision"),
+    "model": ("Model", "{}", ""),
+    "accelerator": ("Accelerator", "{}", ""),
+    "precision": ("Precision", "{}", ""),
     "kv_dtype": ("KV cache", "KV {}", "default KV"),
-    "tp": ("TP", "TP {}", "unknown TP"),
+    "tp": ("TP", "TP {}", ""),
     "cpu_offload_gb": ("Offload, GiB", "offload {:g} GiB", "no offload"),
-    "mem_clock": ("Memory clock, MHz", "HBM {} MHz", "unknown HBM clock"),
+    "mem_clock": ("Memory clock, MHz", "HBM {} MHz", ""),
     "sm_clock": ("SM clock, MHz", "SM {} MHz", "default SM clock"),
     "power_limit": ("Power limit, W", "{} W", "default power"),
     "replica": ("Replica", "replica {}", "replica 1"),
-    "input_len": ("Input length, tokens", "{:,} in", "unknown input"),
-    "output_len": ("Output length, tokens", "{:,} out", "unknown output"),
-    "batch": ("Batch", "batch {:,}", "unknown batch"),
+    "input_len": ("Input length, tokens", "{:,} in", ""),
+    "output_len": ("Output length, tokens", "{:,} out", ""),
+    "batch": ("Batch", "batch {:,}", ""),
 }
 
 
@@ -42,10 +42,13 @@ def key(point: Point, names: Iterable[str]) -> tuple[Any, ...]:
 
 
 def varying(points: Sequence[Point]) -> list[str]:
-    return [name for name in SETTINGS if len({setting(point, name) for point in points}) > 1]
+    """A value that is merely unknown, as the clock of a point that never ran, is no second value."""
+    values = {name: {setting(point, name) for point in points} for name in SETTINGS}
+    return [name for name, found in values.items() if len(found if SETTINGS[name][2] else found - {None}) > 1]
 
 
 def describe(point: Point, names: Iterable[str]) -> str:
     """Such as `fp16, TP 4, batch 64`."""
     values = ((SETTINGS[name], setting(point, name)) for name in names)
-    return ", ".join(absent if value is None else spelling.format(value) for (_, spelling, absent), value in values)
+    words = (absent if value is None else spelling.format(value) for (_, spelling, absent), value in values)
+    return ", ".join(filter(None, words))

@@ -1,19 +1,21 @@
 """What a recording says of its hardware, versions and flags, as named facts that can be compared."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hbmtop.base.units import DASH, gib, number
+from hbmtop.base.units import gib, number
 from hbmtop.monitor.frame import Gpu
 from hbmtop.outputs.report.digest import Digest
 from hbmtop.outputs.report.settings import SETTINGS, setting
 
 _MOST_VALUES = 12
+_FLAG = re.compile(r"(--[\w.-]+)(?:[= ](.*))?", re.DOTALL)
 _OF_SERVERS = {"model": "Model", "precision": "Precision", "tp": "TP", "engines": "Engines", "engine_version": "vLLM"}
-_OF_SETUPS = {"kv_dtype": "KV cache", "max_model_len": "Longest context", "max_num_seqs": "Most requests at once"}
+_OF_SETUPS = {"kv_dtype": "KV cache", "max_model_len": "Longest context"}
 # These say how a run was carried out, or are said better by its points.
-_SAID_ELSEWHERE = {*SETTINGS, "url", "urls", "points"}
+_SAID_ELSEWHERE = {*SETTINGS, "url", "urls", "points", "mock"}
 
 
 def _listed(values: Iterable[Any], mark: str = ", ") -> str:
@@ -59,6 +61,17 @@ def _hardware(digest: Digest) -> Iterator[tuple[str, str]]:
     yield "Host memory, GiB", gib(system.ram_total_bytes, 0) if system.ram_total_bytes else ""
 
 
+def _flags(lines: Iterable[str]) -> dict[str, str]:
+    """Each of the servers' flags as a fact of its own, so that a comparison names the one that changed."""
+    values: dict[str, list[str]] = {}
+    for line in dict.fromkeys(lines):
+        for part in re.split(r"\s+(?=--\w)", line.strip()):
+            flag = _FLAG.fullmatch(part)
+            name, value = (flag[1], flag[2] or "set") if flag else ("Flags", part)
+            values.setdefault(name, []).append(value)
+    return {name: _listed(found) for name, found in values.items()}
+
+
 def facts(digest: Digest) -> dict[str, str]:
     metas = [meta.row for meta in digest.metas]
     setups = [setup for meta in metas for setup in (meta.setups or {}).values()]
@@ -68,12 +81,12 @@ def facts(digest: Digest) -> dict[str, str]:
     for name, title in _OF_SERVERS.items():
         found[title] = _listed(getattr(history.server, name) for history in digest.histories)
     found |= {title: _listed(setup.get(name) for setup in setups) for name, title in _OF_SETUPS.items()}
-    found["Flags"] = _listed((flags for meta in metas for flags in (meta.flags or {}).values()), " | ")
     for name, (title, _, _) in SETTINGS.items():
         if values := sorted({setting(point, name) for point in digest.points} - {None}):
             found[title] = _listed(values)
     run = {name: value for meta in metas for name, value in (meta.run or {}).items() if name not in _SAID_ELSEWHERE}
     found |= {f"Run: {name.replace('_', ' ')}": _listed([value]) for name, value in run.items() if value}
+    found |= _flags(line for meta in metas for line in (meta.flags or {}).values())
     found["hbmtop"] = _listed(meta.hbmtop_version for meta in metas)
     found["Data"] = "simulated" if digest.simulated else "measured"
     return {title: value for title, value in found.items() if value}
@@ -82,4 +95,4 @@ def facts(digest: Digest) -> dict[str, str]:
 def side_by_side(digests: Iterable[Digest]) -> dict[str, list[str]]:
     """Each fact, with its value in each recording."""
     found = [facts(digest) for digest in digests]
-    return {title: [each.get(title, DASH) for each in found] for known in found for title in known}
+    return {title: [each.get(title, "none") for each in found] for known in found for title in known}

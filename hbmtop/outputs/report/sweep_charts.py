@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hbmtop.outputs.report.chart import GREY, INK, Chart, Series, colour, has_values
+from hbmtop.outputs.report.chart import GREY, INK, Chart, Series, Style, colour, has_values
 from hbmtop.outputs.report.digest import Digest
 from hbmtop.outputs.report.settings import LOAD, SETTINGS, Tagged, describe, key, setting, varying
 from hbmtop.workloads.results import EnergyChoice
@@ -28,9 +28,10 @@ _SPLIT_BY = (
     "tp",
     "precision",
 )
-_MOST_LINES = 6
+_KEYS: dict[Style, str] = {"dashed": "expected", "band": "expected range", "dotted": "roof", "hollow": "invalid point"}
+_MOST_LINES = 4
 _MOST_PANELS = 12
-_LOG_ABOVE = 12  # from the lowest measured value to the highest
+_LOG_ABOVE = 8  # from the lowest value in a chart to the highest
 
 
 def _measured(digests: Sequence[Digest]) -> list[Tagged]:
@@ -82,7 +83,6 @@ def _against(points: Sequence[Tagged], axis: str, noun: str, simulated: bool) ->
             for label in [_label(line, by_line)]
             for each in _line(line, axis, label, colours[label], band=len(lines) <= 2)
         ]
-        rates = [each.point.tokens_per_s or 1.0 for each in panel]
         conditions = describe(panel[0].point, [name for name in SETTINGS if name in (*by_panel, *fixed)])
         yield Chart(
             ": ".join(filter(None, (f"Speed against {noun}", conditions))),
@@ -91,10 +91,15 @@ def _against(points: Sequence[Tagged], axis: str, noun: str, simulated: bool) ->
             [*series, *_keys(series)],
             simulated,
             "steps",
-            "log" if max(rates) > _LOG_ABOVE * min(rates) else "from zero",
+            "log" if _far_apart(series) else "from zero",
             note=f"{_MOST_PANELS} of {len(panels)} such charts; --summary-csv has every point."
             * (len(panels) > _MOST_PANELS),
         )
+
+
+def _far_apart(series: Sequence[Series]) -> bool:
+    values = [value for each in series for value in each.y if value is not None]
+    return bool(values) and 0 < _LOG_ABOVE * min(values) < max(values)
 
 
 def _line(line: Sequence[Tagged], axis: str, label: str, tint: str, *, band: bool) -> list[Series]:
@@ -116,14 +121,8 @@ def _line(line: Sequence[Tagged], axis: str, label: str, tint: str, *, band: boo
 
 
 def _keys(series: Sequence[Series]) -> list[Series]:
-    meanings = {"dashed": "expected", "band": "expected range", "dotted": "roof", "hollow": "invalid point"}
-    examples = {each.style: each for each in series}
-    return [
-        Series(each.style, GREY, (), (), meaning)
-        for style, meaning in meanings.items()
-        for each in examples.values()
-        if each.style == style
-    ]
+    styles = {each.style for each in series}
+    return [Series(style, GREY, (), (), meaning) for style, meaning in _KEYS.items() if style in styles]
 
 
 def energy_charts(digests: Sequence[Digest], choices: Sequence[EnergyChoice]) -> Iterator[Chart]:
@@ -153,7 +152,7 @@ def energy_charts(digests: Sequence[Digest], choices: Sequence[EnergyChoice]) ->
         x, y = [point.tokens_per_s for point in chosen], [point.joules_per_token for point in chosen]
         series.append(Series("star", INK, x, y, "least energy within the slowdown"))
     note = f"Along a line, the {_AXES[along]} changes." if joined else ""
-    yield replace(chart, series=series, y_scale="fitted", note=note)
+    yield replace(chart, series=series, y_scale="log" if _far_apart(series) else "fitted", note=note)
 
 
 def _clouds(digests: Sequence[Digest]) -> Iterator[Series]:

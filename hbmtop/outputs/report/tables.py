@@ -8,19 +8,21 @@ from typing import NamedTuple
 from hbmtop.base.units import DASH, duration, number, percent, rate
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.codes import rank
-from hbmtop.monitor.frame import Gpu
+from hbmtop.monitor.frame import Finding, Gpu
 from hbmtop.monitor.point import Point
-from hbmtop.outputs.report.compare import NOISE_FLOOR, Change, Comparison
-from hbmtop.outputs.report.conclusions import clock, signed, speed_of, standing
-from hbmtop.outputs.report.digest import Digest
+from hbmtop.outputs.report.compare import MODEL_FLOOR, NOISE_FLOOR, Change, Comparison
+from hbmtop.outputs.report.digest import Digest, recurring
 from hbmtop.outputs.report.settings import LOAD, SETTINGS, describe, varying
 from hbmtop.outputs.report.setups import gpu_rows
+from hbmtop.outputs.report.sweep_verdicts import speed_of, standing
 from hbmtop.outputs.report.time_charts import subject
+from hbmtop.outputs.report.wording import clock, signed
 from hbmtop.outputs.verdict import sentence
 from hbmtop.workloads.results import CLOCKS, LENGTHS, EnergyChoice, capacities
 
 _MOST_ROWS = 500
-_MOST_FINDINGS = 100
+_MOST_FINDINGS = 60
+_MOST_SPELLS = 4
 _TONES = {"slow": "warning", "slower": "warning", "above the roof": "warning", "failed": "warning", "faster": "good"}
 
 
@@ -74,15 +76,29 @@ def gpu_table(digest: Digest) -> Table:
     )
 
 
+def _causes(finding: Finding) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return ("Ruled out", finding.ruled_out), ("Cannot be seen", finding.unseen)
+
+
 def _timeline(digest: Digest) -> Iterator[tuple[float, float, Row]]:
     """Each finding and event: when it began, how long it lasted, and its row."""
-    for episode in digest.episodes:
-        finding, cost = episode.finding, episode.finding.cost_tokens_per_s
-        cells = [clock(episode.start.time), duration(episode.duration_s), finding.severity, subject(finding)]
-        cells += [sentence(finding), "" if cost is None else rate(cost)]
-        yield episode.start.elapsed_s, episode.duration_s, Row(cells, finding.severity)
+    for spells in recurring(digest.episodes):
+        worst = max(spells, key=lambda each: (rank(each.finding.severity), each.duration_s))
+        total = f"{len(spells):,} spells in all, lasting {duration(sum(each.duration_s for each in spells))}."
+        shown = spells if len(spells) <= _MOST_SPELLS else list(dict.fromkeys((spells[0], worst, spells[-1])))
+        for episode in shown:
+            finding, cost = episode.finding, episode.finding.cost_tokens_per_s
+            cells = [clock(episode.start.time), duration(episode.duration_s), finding.severity, subject(finding)]
+            cells += [sentence(finding), "" if cost is None else rate(cost)]
+            remarks = [f"{total} The first, the worst and the last are listed."] * (
+                shown is not spells and episode is shown[0]
+            )
+            remarks += [f"{title}: {', '.join(causes)}." for title, causes in _causes(finding) if causes]
+            yield episode.start.elapsed_s, episode.duration_s, Row(cells, finding.severity, " ".join(remarks))
     for stamped in digest.events:
-        if (event := stamped.row).code != "status":  # the findings already say why a status changed
+        # The findings already say why a status changed, and the points what a run did.
+        event = stamped.row
+        if event.code != "status" and not (digest.points and (event.code, event.severity) == ("run", "info")):
             cells = [clock(stamped.time), "", event.severity, subject(event), event.message, ""]
             yield stamped.elapsed_s, 0.0, Row(cells, event.severity)
 
@@ -122,7 +138,7 @@ def points_table(digest: Digest) -> Table:
         "Tokens/s",
         "Expected",
         "Range",
-        "Of it",
+        "Measured / expected",
         "Roof",
         "TTFT p50 / p99, ms",
         "TPOT, ms",
@@ -203,5 +219,6 @@ def comparison_tables(comparison: Comparison) -> Iterator[Table]:
         note += f" Points or servers with no partner: {comparison.unmatched:,}." * bool(comparison.unmatched)
         yield _change_table("Speed at equal load", comparison.at_equal_load, note)
     if comparison.against_expected:
-        note = "Over all loads. Expected follows each recording's own setup, so a change of setup cancels out here."
+        note = f"Over all loads, so noise is at least {MODEL_FLOOR:.0%}, for the predictor's error. "
+        note += "Expected follows each recording's own setup, so a change of setup cancels out here."
         yield _change_table("Speed against expected", comparison.against_expected, note)

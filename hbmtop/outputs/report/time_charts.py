@@ -16,6 +16,7 @@ _MOST_LANES = 24
 _CLOCK_SLACK_S = 5.0
 _PALE = "#aab3c0"
 _GPU_CHARTS = (
+    ("dram_active_pct", "HBM bandwidth in use", "%"),
     ("sm_clock_mhz", "SM clock", "MHz"),
     ("memory_clock_mhz", "Memory clock", "MHz"),
     ("power_w", "Power", "W"),

@@ -1,0 +1,108 @@
+"""The verdicts on a run's points."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+
+from hbmtop.base.units import count, percent, rate
+from hbmtop.monitor.point import Point
+from hbmtop.outputs.report.settings import LOAD, describe, varying
+from hbmtop.outputs.report.wording import DETAILS, more
+from hbmtop.outputs.verdict import Verdict
+from hbmtop.predictor.ranges import Range, slow_below
+from hbmtop.workloads.results import CLOCKS, EnergyChoice
+
+_NOT_MEASURED = {"invalid": "invalid", "failed": "failed", "does_not_fit": "did not fit"}
+
+
+def speed_of(point: Point) -> float | None:
+    """Measured over expected."""
+    if point.tokens_per_s is None or not point.expected_tokens_per_s:
+        return None
+    return point.tokens_per_s / point.expected_tokens_per_s
+
+
+def standing(point: Point) -> str:
+    """How a point compares with the prediction, or why it does not count."""
+    if point.status != "ok":
+        return _NOT_MEASURED[point.status]
+    measured, expected, speed = point.tokens_per_s or 0, point.expected_tokens_per_s, speed_of(point)
+    if point.roof_tokens_per_s and measured > point.roof_tokens_per_s:
+        return "above the roof"
+    if speed is None or not expected:
+        return "no expected value"
+    low, high = (
+        (bound or expected) / expected for bound in (point.expected_low_tokens_per_s, point.expected_high_tokens_per_s)
+    )
+    if speed < slow_below(Range(low, high, bool(point.extrapolated))):
+        return "slow"
+    return "below the range" if speed < low else "above the range" if speed > high else "in range"
+
+
+def verdict_of_points(points: Sequence[Point]) -> Verdict:
+    names = varying(points) or list(LOAD)
+    standings = Counter(map(standing, points))
+    valid = [point for point in points if point.status == "ok" and point.tokens_per_s is not None]
+    judged = sorted((point for point in valid if speed_of(point) is not None), key=lambda point: speed_of(point) or 0)
+    tally = ", ".join(f"{amount:,} {word}" for word, amount in standings.most_common())
+    details = [f"{count(len(points), 'point')}: {tally}."]
+    if not valid:
+        reasons = list(dict.fromkeys(point.reason for point in points if point.reason))[:DETAILS]
+        return Verdict("NO RESULT", "warning", None, "No point gave a valid measurement", (*details, *reasons))
+    short = [point for point in judged if standing(point) in ("slow", "below the range")]
+    details += [f"{_point_line(point, names)}: {standing(point)}." for point in short[:DETAILS]]
+    details += more(len(short) - DETAILS, "in the table of points")
+    details.append(f"Fastest: {_point_line(max(valid, key=lambda point: point.tokens_per_s or 0), names)}.")
+    if standings["above the roof"]:
+        headline = f"{count(standings['above the roof'], 'point')} beat the roof, so the setup given must be wrong"
+        return Verdict("WARN", "warning", None, headline, tuple(details))
+    if not judged:
+        return Verdict("UNKNOWN", None, None, "Measured, with no expected value to judge by", tuple(details))
+    typical = f"{percent(median(speed_of(point) or 0 for point in judged))} of expected at the median"
+    if standings["slow"]:
+        return Verdict(
+            "SLOW",
+            "warning",
+            None,
+            f"Slow at {standings['slow']:,} of {count(len(judged), 'point')}; {typical}",
+            tuple(details),
+        )
+    # One healthy point in ten falls under an 80% range, so a few there are no sign of a fault.
+    if 2 * len(short) > len(judged):
+        return Verdict(
+            "LOW",
+            "info",
+            None,
+            f"Below the expected range, but not by enough to call it slow: {typical}",
+            tuple(details),
+        )
+    if standings["failed"] or standings["invalid"]:
+        return Verdict(
+            "PARTIAL", "info", None, f"As fast as it should be where the points are valid: {typical}", tuple(details)
+        )
+    return Verdict("OK", None, None, f"As fast as it should be: {typical}", tuple(details))
+
+
+def _point_line(point: Point, names: Sequence[str]) -> str:
+    expected = f", expected {rate(point.expected_tokens_per_s)} ({percent(speed_of(point))})" if speed_of(point) else ""
+    return f"{describe(point, names)} gave {rate(point.tokens_per_s)} tokens/s{expected}"
+
+
+def verdict_of_energy(choices: Sequence[EnergyChoice], points: Sequence[Point], slowdown_pct: float) -> Verdict:
+    names = varying(points)
+    clocks, loads = ([name for name in names if (name in CLOCKS) == wanted] for wanted in (True, False))
+    settings = [describe(choice.chosen, clocks) for choice in choices]
+    lines = [
+        ": ".join(filter(None, (describe(choice.chosen, loads), f"{setting} {_gain(choice)}.")))
+        for choice, setting in zip(choices, settings, strict=True)
+    ]
+    answer = settings[0] if len(set(settings)) == 1 else "it depends on the load"
+    details = (*lines[:DETAILS], *more(len(lines) - DETAILS, "under Roofline and energy"))
+    return Verdict("ENERGY", None, None, f"Least energy within a slowdown of {slowdown_pct:g}%: {answer}", details)
+
+
+def _gain(choice: EnergyChoice) -> str:
+    if choice.chosen is choice.fastest:
+        return "is also the fastest"
+    saved, lost = choice.energy_saved_pct, choice.slowdown_pct
+    return f"uses {saved:.1f}% less energy a token than the fastest setting, for {lost:.1f}% less speed"

@@ -1,0 +1,16 @@
+"""Small pieces of wording that the parts of a report share."""
+
+DETAILS = 3  # lines of one kind under a verdict
+
+
+def clock(time: str) -> str:
+    """2026-01-31T03:00:00.250Z as 2026-01-31 03:00:00."""
+    return time[:19].replace("T", " ")
+
+
+def signed(share: float) -> str:
+    return f"{round(share, 3) + 0:+.1%}"
+
+
+def more(amount: int, where: str) -> list[str]:
+    return [f"And {amount:,} more {where}."] if amount > 0 else []
