@@ -67,7 +67,7 @@ SCENARIOS = {
     ),
     "prefill-power-cap": Scenario(
         "Waves of long prompts take the GPUs to their default power cap",
-        traffic=(_STEADY, Traffic(clients=8, arrivals_per_s=0.12, burst=24, input_len=3000, output_len=64, spread=0.2)),
+        traffic=(_STEADY, Traffic(clients=24, input_len=3000, output_len=300, spread=0)),
     ),
     "long-prompts": Scenario(
         "Prompts grow from 0.5k to 9k tokens",

@@ -121,7 +121,8 @@ def _binding_limit(view: ServerView) -> tuple[str, str]:
         return f"--max-num-seqs {_seq_limit(view):,} is the limit", raise_it
     if room == 0:
         return "the KV pool has no room for another of this size", _remedies(view)
-    if (view.prefill_share or 0) >= _PREFILL_BOUND_SHARE:
+    share = view.prefill_share
+    if view.mostly_prompts if share is None else share >= _PREFILL_BOUND_SHARE:
         budget = f", at {scheduler_limits(setup)[1]:,} tokens a step" if setup and view.facts.pids else ""
         return f"prefill is the limit{budget} (--max-num-batched-tokens)", "Add a replica, or shorten the prompts."
     counts = [one.running or 0 for one in (server, *view.recent(3))]

@@ -12,7 +12,6 @@ from hbmtop.monitor.rules.views import Claim, ServerView
 _NO_GAPS_PCT, _SLOW_FOR_BUSY_S = 90, 8.0
 # Scrapes are not timed to the millisecond; and gaps in the load, or prompts counted in lumps, blur the roof more.
 _ROOF_MARGIN, _BLURRED_ROOF_MARGIN = 1.03, 1.5
-_LUMPY_PROMPT_RATIO = 8  # prompt tokens for each output token
 _TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
 _TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
 _TWINS_TRIED = 4
@@ -105,19 +104,17 @@ def below_range(view: ServerView) -> Claim | None:
     return Claim(message, advice, ruled_out=ruled_out, unseen=unseen)
 
 
-def _beats_roof(server: Server) -> bool:
-    roof = server.roof_tokens_per_s
+def _beats_roof(view: ServerView) -> bool:
+    server, roof = view.server, view.server.roof_tokens_per_s
     if server.basis != "work" or not roof or (measured := server.tokens_per_s or 0) <= _ROOF_MARGIN * roof:
         return False
-    sharp = (server.busy_pct or 0) >= _NO_GAPS_PCT and (
-        server.prompt_tokens_per_s or 0
-    ) < _LUMPY_PROMPT_RATIO * measured
+    sharp = (server.busy_pct or 0) >= _NO_GAPS_PCT and not view.mostly_prompts
     return sharp or measured > _BLURRED_ROOF_MARGIN * roof
 
 
 def above_roof(view: ServerView) -> Claim | None:
     server = view.server
-    if not _beats_roof(server):
+    if not _beats_roof(view):
         return None
     figures = f"{rate(server.tokens_per_s)} tok/s is above the roof of {rate(server.roof_tokens_per_s)}"
     message = f"{figures}, so the setup given ({server.model}, {server.precision}, TP {server.tp}) must be wrong."
@@ -128,7 +125,7 @@ def find_twins(views: Sequence[ServerView]) -> None:
     """Give each view its speed over half a minute, and the fastest servers of the same setup."""
     groups: dict[object, list[ServerView]] = {}
     for view in views:
-        if (setup := view.facts.setup) and view.server.speed is not None and not _beats_roof(view.server):
+        if (setup := view.facts.setup) and view.server.speed is not None and not _beats_roof(view):
             layout = setup.tp, setup.pp, setup.precision, setup.kv_dtype, setup.draft_len, setup.sm_clock_mhz
             shape = setup.model.layers, setup.model.hidden, setup.model.mlp_width, setup.model.experts
             key = shape, setup.accelerator.key, view.server.baseline, layout

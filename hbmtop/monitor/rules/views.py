@@ -11,6 +11,7 @@ from hbmtop.monitor.frame import Frame, Gpu, Server
 NOT_ANSWERING = ("down", "starting", "stale")
 _LOADED_PCT = 50
 _QUIET_S = 2.0
+_MANY_PROMPT_TOKENS = 8  # for each output token
 
 
 class Claim(NamedTuple):
@@ -114,6 +115,11 @@ class ServerView:
             return None
         predicted_ms = one.step_ms - one.step_unexplained_ms
         return one.step_prefill_ms / predicted_ms if predicted_ms > 0 else None
+
+    @property
+    def mostly_prompts(self) -> bool:
+        """By the counters alone, so it needs no setup and no speed."""
+        return (self.server.prompt_tokens_per_s or 0) > _MANY_PROMPT_TOKENS * (self.server.tokens_per_s or 0)
 
     def recent(self, seconds: float) -> list[Server]:
         url = self.server.url

@@ -109,6 +109,7 @@ def test_each_remedy_for_a_full_pool_has_its_gain_or_is_left_out():
         ({"running": 40}, REMOTE, "no more than 40 run at once"),
         ({"kv_headroom_requests": 0, "kv_used_pct": 70.0}, {}, "no room for another"),
         ({"step_prefill_ms": 300.0, "step_ms": 330.0, "step_unexplained_ms": 0.0}, {}, "prefill is the limit"),
+        ({"step_ms": None, "prompt_tokens_per_s": 9000.0, "tokens_per_s": 60.0}, {}, "prefill is the limit"),
     ],
 )
 def test_a_queue_names_the_limit_that_binds(server, known, words):
