@@ -3,16 +3,20 @@
 import codecs
 import locale
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
-from rich.segment import Segment
-from rich.style import Style
 
 from hbmtop.tui.lines import Line
+
+if TYPE_CHECKING:
+    from rich.segment import Segment
+    from rich.style import Style
 
 # role: (on dark, on light, without colour). Numbers are of the 256-colour table, which tmux and ssh pass on.
 # The terminal's own background and text colour are kept, so a wrong guess of light or dark stays legible.
@@ -46,6 +50,7 @@ _ROLES = {
     "what_if": ("bold 221", "bold 130", "bold"),
     "trail": ("67", "110", ""),
 }
+_ATTRIBUTE_CODES = {"bold": "1", "dim": "2", "reverse": "7"}
 
 _BRAILLE = "".join(map(chr, range(0x2801, 0x2900)))
 _BLOCKS = "▀▁▂▃▄▅▆▇█"
@@ -83,13 +88,25 @@ class Look:
         light = env.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
         return cls(light, not env.get("NO_COLOR"), ascii or not _shows_unicode(env))
 
-    def segments(self, line: Line) -> list[Segment]:
+    def segments(self, line: Line) -> list["Segment"]:
+        from rich.segment import Segment
+
         styles = _styles(self)
+        return [Segment(text, styles[role]) for text, role in self._glyphs(line) if text]
+
+    def ansi(self, line: Line) -> str:
+        """The same as escape sequences, for the first frame: Rich's styles take 20 ms to load."""
+        return "".join(f"\x1b[0{_sgr(self.words(role))}m{text}" for text, role in self._glyphs(line)) + "\x1b[0m"
+
+    def words(self, role: str) -> str:
+        return _ROLES[role][int(self.light) if self.color else 2]
+
+    def _glyphs(self, line: Line) -> Line:
         if self.color and not self.ascii:
-            return [Segment(text, styles[role]) for text, role in line if text]
+            return line
         tables = _glyph_tables(self.ascii)
         line = [(text.translate(tables.get(role, tables[""])), role) for text, role in line]
-        return [Segment(_to_ascii(text) if self.ascii else text, styles[role]) for text, role in line if text]
+        return [(_to_ascii(text), role) for text, role in line] if self.ascii else line
 
 
 def _shows_unicode(env: Mapping[str, str]) -> bool:
@@ -105,12 +122,17 @@ def _to_ascii(text: str) -> str:
 
 
 @cache
-def _styles(look: Look) -> dict[str, Style]:
-    column = int(look.light) if look.color else 2
-    return {
-        role: Style.parse(" ".join(f"color({word})" if word.isdigit() else word for word in looks[column].split()))
-        for role, looks in _ROLES.items()
-    }
+def _styles(look: Look) -> dict[str, "Style"]:
+    from rich.style import Style
+
+    return {role: Style.parse(re.sub(r"\d+", r"color(\g<0>)", look.words(role))) for role in _ROLES}
+
+
+@cache
+def _sgr(words: str) -> str:
+    text, _, background = words.partition(" on ")
+    codes = [_ATTRIBUTE_CODES.get(word) or f"38;5;{word}" for word in text.split()]
+    return "".join(f";{code}" for code in codes) + (f";48;5;{background}" if background else "")
 
 
 @cache

@@ -77,7 +77,7 @@ def hbm_bar(gpu: Gpu, width: int) -> Line:
     """Coloured by what the memory holds, never by how full it is: vLLM takes nearly all of it when it starts."""
     if gpu.memory_used_bytes is None or not gpu.memory_total_bytes:
         reason = (gpu.unavailable or {}).get("memory_used_bytes")
-        return [(f"{DASH} {reason or ''}"[:width].ljust(width), "dim")]
+        return [(cell(f"{DASH} {reason or ''}", width), "dim")]
     parts: list[tuple[float | None, str, str]] = [(getattr(gpu, name), BAR, one[0]) for name, one in _HBM_PARTS.items()]
     unknown = gpu.memory_used_bytes - sum([amount or 0 for amount, _, _ in parts])
     return stacked_bar([*parts, (unknown, "━", "dim")], gpu.memory_total_bytes, width)
@@ -118,7 +118,7 @@ def verdict_block(found: Sequence[Verdict], width: int, most: int) -> list[Line]
             block = wrap(verdict.headline, width, role, [label, (" ", "")])
         else:
             block = [[label, (" ", ""), (_shortened(verdict.headline, width - indent), role)]]
-        for detail in verdict.details:
+        for detail in verdict.details if spare > 0 else ():
             block += wrap(detail, width, "" if verdict.severity else "dim", [(" " * indent, "")])
         lines += (block := cut_short(block, 1 + max(0, spare)))
         spare -= len(block) - 1

@@ -78,7 +78,7 @@ class ReplayViewer(Viewer):
         return [left + bar + right]
 
     def act(self, key: str) -> bool:
-        playback, events = self._playback, self.screens[self.state.screen]
+        playback, events = self._playback, self.screen
         self._finding_wanted = 0
         if key == " ":
             playback.toggle_pause()

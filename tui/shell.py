@@ -64,6 +64,7 @@ class Shell(App[None], inherit_bindings=False):
 
     def on_key(self, event: events.Key) -> None:
         key = event.character if event.character and event.is_printable else event.key
+        key = "enter" if key == "ctrl+j" else key  # as it comes if typed before Textual had the terminal
         if key == "ctrl+c":
             self.exit()
         elif key == "ctrl+z":

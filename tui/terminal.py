@@ -5,9 +5,8 @@ import sys
 import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import IO, Any
-
-from rich.color import ColorSystem
 
 from hbmtop.tui.lines import Line, fit
 from hbmtop.tui.look import Look
@@ -41,14 +40,11 @@ class Terminal:
 
     def paint(self, lines: list[Line], width: int, look: Look) -> None:
         """A whole screen, without Textual."""
-        many = os.environ.get("COLORTERM") or os.environ.get("TERM", "").endswith(("256color", "kitty"))
-        colors = ColorSystem.EIGHT_BIT if many else ColorSystem.STANDARD
+        if not (os.environ.get("COLORTERM") or os.environ.get("TERM", "").endswith(("256color", "kitty"))):
+            look = replace(look, color=False)  # until Textual maps the colours to the terminal's few
         self.write(_OTHER_SCREEN)
         self.write(_HIDE_CURSOR)
-        for row, line in enumerate(lines, 1):
-            parts = look.segments(fit(line, width))
-            texts = (style.render(text, color_system=colors) if style else text for text, style, _ in parts)
-            self.write(f"\x1b[{row};1H{''.join(texts)}")
+        self.write("".join(f"\x1b[{row};1H{look.ansi(fit(line, width))}" for row, line in enumerate(lines, 1)))
         self.flush()
 
 

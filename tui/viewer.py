@@ -3,20 +3,15 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from importlib import import_module
 
 from hbmtop.monitor.frame import Frame
 from hbmtop.tui.chrome import footer, header
 from hbmtop.tui.lines import Line, cut_short, spread, wrap
 from hbmtop.tui.marks import nothing_to_show
-from hbmtop.tui.screens.events import Events
-from hbmtop.tui.screens.gpu import GpuDetail
-from hbmtop.tui.screens.help import Help
-from hbmtop.tui.screens.overview import Overview
-from hbmtop.tui.screens.roofline import Roofline
-from hbmtop.tui.screens.sweep import Sweep
-from hbmtop.tui.screens.why import Why
 from hbmtop.tui.state import SPANS_S, Logged, Screen, State
 
+# Each screen is the class of its name, in the module of that name.
 _TABS = (("1", "Overview"), ("2", "Why"), ("3", "Roofline"), ("4", "GPU"), ("5", "Events"), ("6", "Sweep"))
 _SMALLEST = (50, 10)
 _MESSAGE_S = 8.0
@@ -28,18 +23,17 @@ class Viewer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.state = State()
         self.clock = clock
-        self.screens: dict[str, Screen] = {
-            "Overview": Overview(),
-            "Why": Why(),
-            "Roofline": Roofline(),
-            "GPU": GpuDetail(),
-            "Events": Events(),
-            "Sweep": Sweep(),
-            "Help": Help(),
-        }
+        self._screens: dict[str, Screen] = {}
         self._before_help = "Overview"
         self._scroll, self._page = 0, 1
         self._message: tuple[str, str, float] | None = None
+
+    @property
+    def screen(self) -> Screen:
+        name = self.state.screen
+        if name not in self._screens:  # loaded when first shown, so that the first frame waits for one only
+            self._screens[name] = getattr(import_module(f"hbmtop.tui.screens.{name.lower()}"), name)()
+        return self._screens[name]
 
     def show(self, frame: Frame) -> None:
         state = self.state
@@ -72,7 +66,7 @@ class Viewer:
         if width < _SMALLEST[0] or height < _SMALLEST[1]:
             simulated = "SIMULATED. " * state.frame.meta.simulated
             return wrap("{}hbmtop needs {}x{}; or use --plain. q quits.".format(simulated, *_SMALLEST), width)
-        screen = self.screens[state.screen]
+        screen = self.screen
         bottom = self.status_lines(width)
         if (message := self._message) and self.clock() < message[2]:
             bottom = cut_short(wrap(message[0], width, message[1]), 3) + bottom
@@ -89,7 +83,7 @@ class Viewer:
         state = self.state
         self._message = None
         before = state.screen
-        used = self.screens[before].press(state, key) or self.act(key) or self._navigate(key)
+        used = self.screen.press(state, key) or self.act(key) or self._navigate(key)
         if state.screen != before:
             self._scroll = 0
             # Pin what is on show, so that a new finding elsewhere does not swap it.

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from hbmtop.base.text import inert
 from hbmtop.tui.lines import as_many_as_fit, cell, fit, wrap
@@ -34,6 +36,14 @@ def test_the_least_important_parts_go_first_and_the_order_is_kept():
 def test_a_paragraph_hangs_from_its_lead_and_a_long_word_is_broken():
     lines = wrap("one two three " + "x" * 12, 12, lead=[("> ", "")])
     assert list(map(plain, lines)) == ["> one two", "  three", "  xxxxxxxxxx", "  xx"]
+
+
+@pytest.mark.parametrize("look", [Look(), Look(light=True), Look(color=False), Look(ascii=True)])
+def test_the_first_frame_looks_as_the_later_ones_do(look):
+    line = [("▇a", role) for role in ("weights", "in_range", "chosen", "faint", "critical_chip", "")]
+    first, later = Text.from_ansi(look.ansi(line)), look.segments(line)
+    assert first.plain == "".join(part.text for part in later)
+    assert [first.get_style_at_offset(Console(), at) for at in range(0, 12, 2)] == [part.style for part in later]
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_stale_or_lost_gpu_shows_its_age_and_no_figures():
 def test_a_missing_reading_is_a_dash_and_the_gpu_screen_says_why():
     box = [frame(gpus=(gpu(0, power_w=None, unavailable={"power_w": "no permission"}),))]
     assert gpu_rows(viewer(box))[0].split()[-2:] == ["-", "58"]
-    assert "no permission: power_w" in text(viewer(box, "4", "pagedown"))
+    assert "power_w: no permission" in text(viewer(box, "4", "pagedown"))
 
 
 def test_estimates_and_extrapolations_are_marked():

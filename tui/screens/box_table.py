@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from hbmtop.base.units import DASH, compact, duration, gib, number, rate
+from hbmtop.base.units import DASH, GIB, compact, duration, number, rate
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
 from hbmtop.tui.lines import Line, as_many_as_fit, cell, fit, line_width
@@ -32,8 +32,8 @@ class _Column(NamedTuple):
     codes: tuple[str, ...] = ()  # the findings that this figure is evidence for
 
 
-def _pair(value: float | None, of: float | None) -> str:
-    return DASH if value is None else f"{value:.0f}/{DASH if of is None else round(of)}"
+def _pair(value: float | None, of: float | None, unit: int = 1) -> str:
+    return DASH if value is None else f"{value / unit:.0f}/{DASH if of is None else round(of / unit)}"
 
 
 def _whole(value: float | None, unit: str = "") -> str:
@@ -42,7 +42,7 @@ def _whole(value: float | None, unit: str = "") -> str:
 
 _CLOCK_CODES = ("thermal", "hw_slowdown", "power_capped", "sm_clock_low")
 _COLUMNS = (
-    _Column("GiB", 6, 1, lambda gpu: f"{gib(gpu.memory_used_bytes, 0)}/{gib(gpu.memory_total_bytes, 0)}"),
+    _Column("GiB", 6, 1, lambda gpu: _pair(gpu.memory_used_bytes, gpu.memory_total_bytes, GIB)),
     _Column("BW", 6, 0, lambda gpu: bandwidth_share(gpu)[1]),
     _Column("mem MHz", 8, 0, lambda gpu: _whole(gpu.memory_clock_mhz), ("memory_clock_low",)),
     _Column("SM MHz", 7, 2, lambda gpu: _whole(gpu.sm_clock_mhz), _CLOCK_CODES),

@@ -26,7 +26,7 @@ _MOST_PROCESSES = 12
 _Rows = list[tuple[str, str]]
 
 
-class GpuDetail(Screen):
+class GPU(Screen):
     hints = (("tab", "next GPU"),)
 
     def draw(self, state: State, width: int, height: int) -> list[Line]:
@@ -154,7 +154,7 @@ def _missing(gpu: Gpu, width: int) -> list[Line]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in (gpu.unavailable or {}).items():
         by_reason.setdefault(str(reason), []).append("every reading" if name == "*" else name)
-    lines = [line for why, names in by_reason.items() for line in wrap(f"{why}: {', '.join(names)}", width, "dim")]
+    lines = [line for why, names in by_reason.items() for line in wrap(f"{', '.join(names)}: {why}", width, "dim")]
     return [rule("Why a dash", width), *lines] if lines else []
 
 
