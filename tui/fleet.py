@@ -89,7 +89,6 @@ class FleetViewer:
         self._shown_s = self._clock()
 
     def press(self, key: str) -> bool:
-        key = "enter" if key == "ctrl+j" else key  # as Enter arrives if it is typed before the terminal is raw
         if self._box:
             return self._box.press(key) or self._leave_box(key)
         if self._helping:
