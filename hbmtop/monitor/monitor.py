@@ -167,7 +167,7 @@ class Monitor:
         return self._meta[1]
 
     def _all_notices(self) -> tuple[Finding, ...]:
-        notices = [_notice("server_not_located", "info", problem) for problem in self._roster.problems]
+        notices = [_notice("server_not_located", "warning", problem) for problem in self._roster.problems]
         if error := self._gpus.error:  # a host with no NVIDIA library is not broken
             notices.append(_notice("no_driver", "info" if _NO_DRIVER_LIBRARY in error.message else "warning", error))
         for watch in self._roster.watches:
