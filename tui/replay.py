@@ -8,6 +8,7 @@ from hbmtop.tui.screens.events import Events
 from hbmtop.tui.state import Logged
 from hbmtop.tui.trends import Trends
 from hbmtop.tui.viewer import Viewer
+from hbmtop.workloads.results import latest
 
 _SEEKS_S = {"left": -10, "right": 10, "[": -300, "]": 300, "{": -3600, "}": 3600, "home": -1e18, "end": 1e18}
 
@@ -46,7 +47,7 @@ class ReplayViewer(Viewer):
         else:
             for frame in step.frames:
                 super().show(frame)
-        state.points = [each.row for each in self._playback.points if each.elapsed_s <= state.frame.elapsed_s]
+        state.points = latest(each.row for each in self._playback.points if each.elapsed_s <= state.frame.elapsed_s)
         if problem := self._playback.problem:
             self._playback.problem = None
             self.say(f"{problem} You can seek past it.", "warning")
