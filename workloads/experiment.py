@@ -111,19 +111,24 @@ class Experiment:
         if self.is_sweep:
             text = f"point {self._step.number} of {self._total}: {describe(self._step.case, self._axes)}, {doing}"
         else:
-            text = f"batch {self._batch:,}, {doing}"
-        return Progress(text, self._total - len(self._left_s), self._total, self._time_left_s(), tuple(self.points))
+            batch = self._step.case.batch
+            text = f"batch {batch:,}, {doing if batch == self._batch else f'changing to {self._batch:,}'}"
+        return Progress(
+            text, self._total - len(self._left_s), self._total, self._time_left_s(trial), tuple(self.points)
+        )
 
-    def _time_left_s(self) -> float | None:
+    def _time_left_s(self, trial: Trial | None) -> float | None:
         """Where there is no prediction, the points so far stand in for one."""
         usual_s = fmean(self._point_times_s) if self._point_times_s else None
         times_s = [usual_s if time_s is None else time_s for time_s in list(self._left_s.values())]
         if self._pace.open_ended or None in times_s:
             return None
-        left_s = [time_s or 0.0 for time_s in times_s]
+        spent_s, (this_s, *later_s) = time.monotonic() - self._since_s, [time_s or 0.0 for time_s in times_s or [0.0]]
         start_s = fmean(self._start_times_s) if self._start_times_s else self._servers.usual_start_s
-        under_way_s = (left_s[0] if left_s else 0.0) if self._trial else start_s * bool(self._starts_left)
-        return sum(left_s) + self._starts_left * start_s - min(under_way_s, time.monotonic() - self._since_s)
+        starts_s = self._starts_left * start_s
+        if trial:
+            return max(this_s - spent_s, trial.least_left_s) + sum(later_s) + starts_s
+        return this_s + sum(later_s) + starts_s - min(spent_s, start_s, starts_s)
 
     def _run(self) -> None:
         try:

@@ -16,7 +16,7 @@ from hbmtop.workloads.generator import Generator
 from hbmtop.workloads.measure import Counts, GpuSample, Sample, measured
 from hbmtop.workloads.plan import Pace, Step, planned_point
 from hbmtop.workloads.servers import Served, in_flight, total
-from hbmtop.workloads.tally import SHORTEST_LAP_S, Tally
+from hbmtop.workloads.tally import FEWEST_LAPS, SHORTEST_LAP_S, Tally
 
 _POLL_S = 0.05
 _LAPS_IN_A_DURATION = 6  # a short --duration shortens the laps, so that it still holds a warm-up and several
@@ -44,6 +44,18 @@ class Trial:
             ((one.requests - one.marks[0].requests) // one.batch for one in self._tallies if one.marks), default=None
         )
         return "warming up" if cycles is None else f"measuring, {count(cycles, 'cycle')} done"
+
+    @property
+    def least_left_s(self) -> float:
+        """The time, at the rate so far, for the cycles that have to end before the point can."""
+        duration_s, left_s = self._pace.duration_s, 0.0
+        for tally in self._tallies:
+            if not tally.tokens or (duration_s and (tally.laps or not self._pace.whole_cycle)):
+                continue
+            cycles = max(2 if duration_s else 1 + FEWEST_LAPS, tally.requests // tally.batch + 1)
+            tokens = cycles * tally.batch * tally.output_len - tally.tokens
+            left_s = max(left_s, tokens / tally.tokens * (tally.last_token_s - tally.started_s))
+        return left_s
 
     def observe(self, frame: Frame) -> None:
         now_s, servers = time.monotonic(), {server.url: server for server in frame.servers}

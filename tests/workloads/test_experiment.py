@@ -13,7 +13,7 @@ from hbmtop.workloads.grid import parse_grid, varying
 from hbmtop.workloads.plan import Pace, plan_running
 from hbmtop.workloads.servers import RunningServers, connect
 from tests.live import wait_for
-from tests.workloads.fake_vllm import FakeVllm
+from tests.workloads.fake_vllm import STEP_S, FakeVllm
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,12 @@ def test_a_sweep_shows_its_place_and_time_left_and_drops_the_point_that_is_inter
     assert (progress.done, progress.total) == (0, 3)
     assert 200 < progress.left_s < 300
     assert (experiment.points, experiment.points_left) == ([], 3)
+
+
+def test_the_time_left_follows_a_point_that_has_to_outlast_its_duration():
+    with FakeVllm() as server, running(server, Pace(0.01, whole_cycle=True), output_len="10000,20000") as experiment:
+        wait_for(lambda: server.counts["generated"] > 20)
+        assert wait_for(lambda: experiment.loading and experiment.progress().left_s) > 10_000 * STEP_S
 
 
 def test_a_server_that_gives_no_token_fails_its_point(monkeypatch):
