@@ -101,7 +101,7 @@ def test_a_label_in_a_plot_is_neither_markup_nor_a_formula():
 @pytest.mark.parametrize("y", [[0, 0], [None, 5], [-1, 1e29]])
 @pytest.mark.parametrize("scales", [("steps", "log"), ("linear", "from zero")])
 def test_odd_values_still_give_a_plot(y, scales):
-    (plot,) = Page(svg(Chart("", "x", "y", [Series("marked", "#000", [0, 0], y, "odd")], False, *scales))).plots
+    (plot,) = Page(svg(Chart("", "x", "y", [Series("marked", "#000", [1, 10**25], y, "odd")], False, *scales))).plots
     assert "odd" in plot
 
 

@@ -146,6 +146,8 @@ def test_what_was_lost_is_said_with_its_line(path, edit, warning, ticks):
         (in_column("severity", lambda _: "bad"), "line 14: in severity, 'bad' is none of"),
         (in_column("schema", lambda _: "2"), "line 2: the format's version is 2.*Upgrade"),
         (in_column("elapsed_s", lambda cell: f"{9 - float(cell):.3f}"), "line 7: tick 1 at 7.999 s follows tick 0"),
+        (in_column("elapsed_s", lambda cell: f"-{cell}"), "line 2: in elapsed_s, '-0.001' is out of range"),
+        (in_column("time", lambda cell: cell.replace("2026", "9999")), "line 2: in time, .*out of range"),
         (without("simulated"), "no simulated column"),
         (without("status"), "line 3: this gpu row has no status"),
         (lambda rows: [[*row, row[7]] for row in rows], "line 1: the column model is there twice"),

@@ -115,6 +115,15 @@ def test_a_finding_that_keeps_coming_back_does_not_fill_the_page(report):
     assert "12 s in 10 spells" in found.verdicts[0].headline
 
 
+def test_one_fault_on_several_gpus_is_said_once(report):
+    findings = tuple(
+        Finding("thermal", "warning", gpu, message=f"GPU{gpu} is hot.", advice="Look.") for gpu in range(3)
+    )
+    verdict = report([frame(0, findings=findings)]).verdicts[0]
+    assert verdict.headline == "GPU0 is hot"
+    assert verdict.details == ("Look. (1 s, from 2026-01-31 03:00:00) Also on GPU1, GPU2.",)
+
+
 def test_the_time_axis_leaves_the_wall_clock_where_that_stepped(report):
     frames = [frame(tick) for tick in range(4)]
     assert charts(report(frames), "Speed")[0].x_scale == "clock"
@@ -148,6 +157,12 @@ def test_a_sweep_is_judged_by_its_valid_points(report, changes, label, words):
     (verdict,) = report(sweep([point(500, batch=16), replace(point(2000, batch=64), **changes)])).verdicts
     assert verdict.label == label
     assert words in " ".join((verdict.headline, *verdict.details))
+
+
+@pytest.mark.parametrize(("severity", "labels"), [("warning", ["OK", "WARN"]), ("critical", ["CRIT", "OK"])])
+def test_only_a_critical_finding_comes_before_a_sweeps_result(report, severity, labels):
+    found = report(sweep([point(500)], findings=(Finding("kv_full", severity, url=URL),)))
+    assert [verdict.label for verdict in found.verdicts] == labels
 
 
 def test_a_sweep_with_no_valid_point_gives_the_reason(report):

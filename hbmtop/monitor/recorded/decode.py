@@ -1,5 +1,6 @@
 """Rows of cells as frames. Columns go by name, and those that this version does not know are passed over."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import MISSING, dataclass
 from functools import lru_cache, partial
@@ -61,6 +62,14 @@ def _choice(cell: str, choices: Sequence[str]) -> str:
     return cell.lower()
 
 
+def _stamp(read: Reader, cell: str) -> Any:
+    """A time, or a count of ticks, seconds or rows, that dates and offsets can be computed from."""
+    value = read(cell)
+    if not ("1970" <= value < "3000" if isinstance(value, str) else math.copysign(1, value) > 0 and value < 1e10):
+        raise ValueError(f"{cell[:40]!r} is out of range")
+    return value
+
+
 def _if_empty(column: Column) -> Any:
     """What an empty cell stands for; MISSING where taking the default would be making a value up."""
     return column.default if column.default in (None, "", ()) else MISSING
@@ -80,7 +89,7 @@ class Layout:
             )
         self._fields = {kind: list(self._plan(kind)) for kind in ROW_TYPES}
         self._stamp = [
-            (name, self._places[name], lru_cache(maxsize=4)(self._readers[kind]), MISSING)
+            (name, self._places[name], lru_cache(maxsize=4)(partial(_stamp, self._readers[kind])), MISSING)
             for name, kind in (("time", "time"), ("tick", "int"), ("elapsed_s", "float"), ("row", "int"))
             if name in self._places
         ]

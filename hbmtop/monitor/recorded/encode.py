@@ -38,6 +38,11 @@ def _text_cell(text: str) -> str:
     return _quoted(cell or EMPTY_TEXT)
 
 
+def _plain_text_cell(text: str) -> str:
+    """For a field that is never None, where an empty cell can only be empty text."""
+    return text and _text_cell(text)
+
+
 def _bool_cell(value: bool) -> str:
     return "true" if value else "false"
 
@@ -58,7 +63,7 @@ def _row_writer(row_type: type) -> Callable[[Any], str]:
     own = sorted((c for c in columns(row_type) if c.name not in LEADING), key=lambda c: COLUMNS.index(c.name))
     names = [c.name for c in own]
     values = attrgetter(*names)
-    writers = [_CELLS.get(c.kind) for c in own]
+    writers = [_plain_text_cell if c.default == "" else _CELLS.get(c.kind) for c in own]
     template = "".join(",%s" if name in names else "," for name in COLUMNS[len(LEADING) :]) + "\r\n"
 
     def write(row: Any) -> str:

@@ -134,7 +134,7 @@ def _sample(values: list[float]) -> Sample:
 def _load_and_speed(window: Reading) -> tuple[tuple[int | None, ...], float] | None:
     batch, rate = window.decode_batch or window.running or 0, window.tokens_per_s or 0
     busy = 1.0 if window.busy_pct is None else window.busy_pct / 100
-    if min(batch, rate, busy) <= 0:
+    if min(batch, rate, busy) < 1e-6:
         return None
     prefill = None if window.prompt_tokens_per_s is None else 1 + window.prompt_tokens_per_s / rate
     load = tuple(
@@ -167,7 +167,9 @@ def _at_equal_load(first: History, second: History) -> tuple[list[Change], float
 
 
 def _against_expected(*histories: History) -> list[Change]:
-    before, after = ([100 * each.speed for each in one.windows() if each.speed and each.speed > 0] for one in histories)
+    before, after = (
+        [100 * each.speed for each in one.windows("speed") if each.speed and each.speed > 0] for one in histories
+    )
     if min(len(before), len(after)) < _LEAST_WINDOWS:
         return []
     return [change(_name(*histories), "% of expected", [(_sample(before), _sample(after))], MODEL_FLOOR)]

@@ -6,7 +6,7 @@ from hbmtop.base.units import count, duration, percent, rate
 from hbmtop.monitor.codes import is_cause, rank
 from hbmtop.outputs.report.digest import Digest, Episode, History, recurring
 from hbmtop.outputs.report.sweep_verdicts import verdict_of_points
-from hbmtop.outputs.report.wording import DETAILS, clock, more
+from hbmtop.outputs.report.wording import DETAILS, clock, more, place
 from hbmtop.outputs.verdict import Verdict, sentence
 
 _ALARMS = {"down": "critical", "stalled": "critical", "kv_full": "warning", "slow": "warning", "stale": "warning"}
@@ -26,31 +26,38 @@ def verdicts_of(digest: Digest) -> list[Verdict]:
         others = [each for each in alarms if each.finding.url not in {verdict.url for verdict in found}]
     if others:
         severity = max((episode.finding.severity for episode in others), key=rank)
-        headline, *details = _telling(others)
-        found.append(Verdict(_LABELS[severity], severity, None, headline, tuple(details)))
+        first, *details = _telling(others)
+        headline, _, rest = first.partition(". ")
+        found.append(Verdict(_LABELS[severity], severity, None, headline, tuple(filter(None, (rest, *details)))))
     if not found:
         gpus = count(len(digest.frames[-1].gpus), "GPU")
         found.append(
             Verdict("NO SERVER", None, None, f"{gpus} and no warning; with no server, speed is not judged", ())
         )
+    if digest.points and found[-1].severity != "critical":
+        return found  # a sweep fills the KV pool on purpose, and its result is what was asked for
     return sorted(found, key=lambda verdict: -max(0, rank(verdict.severity)))
 
 
 def _telling(episodes: Sequence[Episode]) -> list[str]:
-    """The findings that explain most, each once however often it came back."""
+    """The findings that explain most, each once however often and on however many GPUs it stood."""
 
     def weight(episode: Episode) -> tuple[int, bool, float]:
         return rank(episode.finding.severity), is_cause(episode.finding), episode.duration_s
 
     if any(is_cause(episode.finding) for episode in episodes):  # the headline already has the symptom
         episodes = [episode for episode in episodes if episode.finding.code not in _SYMPTOMS]
-    groups = sorted(recurring(episodes), key=lambda group: max(map(weight, group)), reverse=True)
+    by_code: dict[str, list[list[Episode]]] = {}
+    for spells in sorted(recurring(episodes), key=lambda spells: max(map(weight, spells)), reverse=True):
+        by_code.setdefault(spells[0].finding.code, []).append(spells)
     lines = []
-    for group in groups[:DETAILS]:
-        times = f" in {len(group):,} spells" if len(group) > 1 else ""
-        when = f"{duration(sum(each.duration_s for each in group))}{times}, from {clock(group[0].start.time)}"
-        lines.append(f"{sentence(max(group, key=weight).finding)} ({when})")
-    return lines + more(len(groups) - DETAILS, "on the timeline")
+    for spells, *others in list(by_code.values())[:DETAILS]:
+        finding = max(spells, key=weight).finding
+        times = f" in {len(spells):,} spells" if len(spells) > 1 else ""
+        when = f"{duration(sum(each.duration_s for each in spells))}{times}, from {clock(spells[0].start.time)}"
+        also = ", ".join(sorted({place(each[0].finding) for each in others} - {place(finding), ""}))
+        lines.append(f"{sentence(finding)} ({when}){f' Also on {also}.' if also else ''}")
+    return lines + more(len(by_code) - DETAILS, "on the timeline")
 
 
 def _figures(history: History, *statuses: str) -> str:

@@ -61,11 +61,11 @@ class History:
         """The time spent in these statuses; with none given, in all."""
         return sum(each.span_s for each in self.readings if not statuses or each.status in statuses)
 
-    def windows(self) -> Iterator[Reading]:
-        """Readings under load whose rates do not overlap."""
+    def windows(self, having: str = "tokens_per_s") -> Iterator[Reading]:
+        """Readings under load that have that value, and whose rates do not overlap."""
         due_s = self.readings[0].elapsed_s
         for reading in self.readings:
-            if reading.elapsed_s >= due_s and reading.tokens_per_s:
+            if reading.elapsed_s >= due_s and reading.tokens_per_s and getattr(reading, having):
                 due_s = reading.elapsed_s + 0.95 * RATE_WINDOW_S  # ticks jitter
                 yield reading
 

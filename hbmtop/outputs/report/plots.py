@@ -177,7 +177,7 @@ def _scale_x(axes: Axes, chart: Chart) -> None:
     if axes.get_xscale() == "log":
         _logarithmic(axes.xaxis)
     if 0 < len(steps) <= 12:
-        axes.set_xticks(steps)
+        axes.set_xticks(_array(steps))
     axes.xaxis.set_major_formatter(_plain)
 
 

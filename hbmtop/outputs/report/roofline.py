@@ -46,7 +46,7 @@ def _dots(digests: Sequence[Digest]) -> dict[_Roof, list[tuple[float, float]]]:
         for history in digest.histories:
             # A run's servers are told apart by their setups; their ports mean nothing.
             name = "" if digest.points else short_name(history.server.url)
-            for window in history.windows():
+            for window in history.windows("flops_per_s"):
                 values = (digest.meta_at(window.elapsed_s).setups or {}).get(history.server.url)
                 if not values or (window.flops_per_byte or 0) <= 0 or (window.flops_per_s or 0) <= 0:
                     continue

@@ -30,7 +30,7 @@ def standing(point: Point) -> str:
     if point.roof_tokens_per_s and measured > point.roof_tokens_per_s:
         return "above the roof"
     if speed is None or not expected:
-        return "no expected value"
+        return "not judged"
     low, high = (
         (bound or expected) / expected for bound in (point.expected_low_tokens_per_s, point.expected_high_tokens_per_s)
     )

@@ -15,8 +15,7 @@ from hbmtop.outputs.report.digest import Digest, recurring
 from hbmtop.outputs.report.settings import LOAD, SETTINGS, describe, varying
 from hbmtop.outputs.report.setups import gpu_rows
 from hbmtop.outputs.report.sweep_verdicts import speed_of, standing
-from hbmtop.outputs.report.time_charts import subject
-from hbmtop.outputs.report.wording import clock, signed
+from hbmtop.outputs.report.wording import clock, signed, subject
 from hbmtop.outputs.verdict import sentence
 from hbmtop.workloads.results import CLOCKS, LENGTHS, EnergyChoice, capacities
 

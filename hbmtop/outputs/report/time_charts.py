@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from hbmtop.collectors.endpoint import short_name
-from hbmtop.monitor.frame import Event, Finding
 from hbmtop.monitor.recorded.cells import to_datetime
 from hbmtop.outputs.report.chart import COLOURS, GREY, SEVERITY_COLOURS, Chart, Series, Values, colour, has_values
 from hbmtop.outputs.report.digest import Digest, History, Reading
+from hbmtop.outputs.report.wording import subject
 
 _STRETCHES = 480  # about one for every two pixels
 _MOST_SERVERS = 16
@@ -135,11 +134,6 @@ def _singled_out(series: list[Series], places: list[int]) -> list[Series]:
     others = [replace(each, colour=_PALE, label="") for place, each in enumerate(series) if place not in places]
     named = [replace(series[place], style="line", colour=colour(1 + n)) for n, place in enumerate(places)]
     return [*named, *others, *[Series("thin", _PALE, (), (), "other GPUs")] * bool(others)]
-
-
-def subject(finding: Finding | Event) -> str:
-    where = f"GPU{finding.gpu}" if finding.gpu is not None else short_name(finding.url) if finding.url else ""
-    return f"{finding.code} {where}".strip()
 
 
 def _column(groups: list[list[Reading]], name: str, pick: Callable[[list[float]], float] = fmean) -> Values:

@@ -1,5 +1,8 @@
 """Small pieces of wording that the parts of a report share."""
 
+from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.frame import Event, Finding
+
 DETAILS = 3  # lines of one kind under a verdict
 
 
@@ -14,3 +17,11 @@ def signed(share: float) -> str:
 
 def more(amount: int, where: str) -> list[str]:
     return [f"And {amount:,} more {where}."] if amount > 0 else []
+
+
+def place(finding: Finding | Event) -> str:
+    return f"GPU{finding.gpu}" if finding.gpu is not None else short_name(finding.url) if finding.url else ""
+
+
+def subject(finding: Finding | Event) -> str:
+    return f"{finding.code} {place(finding)}".strip()
