@@ -1,5 +1,6 @@
 """Start one `vllm serve`, wait for it, and end its whole process group."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -27,6 +28,7 @@ _GRACE_S = 10.0  # a healthy server ends in 1 to 4 s
 _KILL_WAIT_S = 20.0  # a process that holds a GPU takes seconds to release it
 _LOG_TAIL_BYTES = 1 << 20
 _LOGS_KEPT = 50
+_PR_SET_CHILD_SUBREAPER = 36  # linux/prctl.h
 
 
 def find_vllm(given: str | None) -> str:
@@ -72,6 +74,15 @@ def _new_log() -> tuple[int, Path]:
     return descriptor, Path(name)
 
 
+def _adopt_orphans() -> None:
+    """A killed worker holds its GPU until its last thread has ended, which only its parent can wait for.
+
+    And in a container with no init, nobody else would reap it.
+    """
+    with suppress(AttributeError):  # not Linux
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 class VllmProcess:
     """A server in a session of its own, so that Ctrl-C reaches hbmtop alone and one signal reaches every worker."""
 
@@ -81,6 +92,7 @@ class VllmProcess:
         self._secrets = [environment.get(name) for name in SECRET_VARIABLES]
         self._lock, self._stopped = threading.Lock(), False
         descriptor, self.log = _new_log()
+        _adopt_orphans()
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -154,9 +166,18 @@ class VllmProcess:
             self._signal(signal.SIGTERM)
             _wait_for(lambda: running(self.pid) is None, _GRACE_S)
             self._signal(signal.SIGKILL)
-            if _wait_for(lambda: not group_members(self.pid), _KILL_WAIT_S):
+            if _wait_for(self._all_gone, _KILL_WAIT_S):
                 self._note.discard()  # else the next start names what is stuck in the driver
-            self._process.poll()
+
+    def _all_gone(self) -> bool:
+        if self._process.poll() is None:
+            return False
+        try:
+            while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return not group_members(self.pid)
+        return False
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import termios
 
+import psutil
 import pytest
 
 from hbmtop.monitor.recording import Recording
@@ -46,6 +47,7 @@ class Rig:
         out, err = child.communicate(timeout=120)
         assert "Traceback" not in err
         assert self.processes() == []
+        assert not any(psutil.pid_exists(pid) for start in self.starts() for pid in start["pids"])  # nor a zombie
         return child.returncode, out, err
 
     def loading(self, *arguments, **options):
