@@ -113,7 +113,7 @@ def storage_cost(url: str, pid: int, boxes: int) -> float:
 
 def refreshes(url: str, pid: int, scraping_cores: float, boxes: int) -> None:
     prometheus, client = connect(url, {})
-    reader, times_s = FleetReader(prometheus), []
+    reader, times_s = FleetReader(prometheus, table_only=True), []
     before_s = time.monotonic(), time.process_time(), cpu_s(pid)
     with closing(client):
         for _ in range(10):

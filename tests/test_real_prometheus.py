@@ -76,6 +76,12 @@ def test_a_throttled_box_comes_first_and_alerts_and_a_silent_one_goes_stale(tmp_
         assert (never["instance"], never["status"], never["age_s"]) == ("never", "stale", None)
         assert {row["status"] for row in others} == {"ok"}
 
+        def table():
+            return hbmtop("--prometheus", url, "--once", "--plain", "--filter", "slow").stdout.splitlines()[2:]
+
+        (line,) = wait_for(table)
+        assert "-" not in line.split()
+
         with Terminal([*HBMTOP, "--prometheus", url, "--interval", 0.5]) as terminal:
             terminal.until(lambda text: re.search(r"▶ SLOW +hot .*thermal GPU5", text))
             terminal.press("\r")

@@ -16,7 +16,8 @@ def watch_fleet(
     url: str, view: View, *, interval_s: float | None, duration_s: float | None, once: bool, filter: str | None
 ) -> None:
     prometheus, _ = connect(url, os.environ)
-    session = FleetSession(FleetReader(prometheus), interval_s or _INTERVAL_S, 0 if once else duration_s)
+    reader = FleetReader(prometheus, table_only=view.kind != "json")
+    session = FleetSession(reader, interval_s or _INTERVAL_S, 0 if once else duration_s)
     try:
         with stop_on_signals(session.stop):
             if view.kind == "tui":

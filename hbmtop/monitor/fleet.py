@@ -21,9 +21,12 @@ HISTORY_S = 300.0
 # In groups, so that no reply takes long to parse: a thread that parses JSON holds up the screen.
 SERVER_FIELDS = (
     ("tokens_per_s", "expected_tokens_per_s", "roof_tokens_per_s", "speed"),
-    ("expected_low_tokens_per_s", "expected_high_tokens_per_s", "running", "waiting", "age_s"),
-    ("kv_used_tokens", "kv_capacity_tokens", "kv_headroom_tokens", "kv_headroom_requests", "kv_used_pct"),
+    ("running", "waiting", "kv_used_pct", "kv_headroom_requests"),
+    # The table does not show these.
+    ("expected_low_tokens_per_s", "expected_high_tokens_per_s", "age_s"),
+    ("kv_used_tokens", "kv_capacity_tokens", "kv_headroom_tokens"),
 )
+_TABLE_GROUPS = 2
 
 
 def _named(names: Iterable[str]) -> str:
@@ -33,11 +36,9 @@ def _named(names: Iterable[str]) -> str:
 _SCRAPED = f"timestamp({series.FRAME_TIME.name})"
 _SEEN = f"last_over_time({series.FRAME_TIME.name}[1h])"
 _DOWN = 'up{job=~".*hbmtop.*"} == 0'
-_ROWS = (
-    "hbmtop_server_status == 1",
-    _named(("hbmtop_info", "hbmtop_server_info", "hbmtop_finding")),
-    *(_named(series.SERVER.readings[field].name for field in fields) for fields in SERVER_FIELDS),
-)
+_STATUS = "hbmtop_server_status == 1"
+_TEXTS = _named(("hbmtop_info", "hbmtop_server_info", "hbmtop_finding"))
+_READINGS = tuple(_named(series.SERVER.readings[field].name for field in fields) for fields in SERVER_FIELDS)
 NOT_SCRAPED = "Prometheus gets none from this box's exporter"
 NO_PROMETHEUS = "Prometheus does not answer"
 
@@ -50,15 +51,15 @@ def _target(labels: Mapping[str, str]) -> Target:
 class FleetReader:
     """Remembers each box that it has seen, so that one that stops reporting stays in view."""
 
-    def __init__(self, prometheus: Prometheus) -> None:
+    def __init__(self, prometheus: Prometheus, *, table_only: bool = False) -> None:
         self._prometheus = prometheus
+        readings = _READINGS[:_TABLE_GROUPS] if table_only else _READINGS
+        self._queries = (_SCRAPED, _SEEN, _DOWN, _STATUS, _TEXTS, *readings)
         self._last: dict[Target, tuple[Frame, float | None]] = {}  # with the time of its readings
 
     def read(self) -> Fleet:
         now_s = self._prometheus.now()
-        scraped, seen, down, *rest = (
-            self._prometheus.query(query, now_s) for query in (_SCRAPED, _SEEN, _DOWN, *_ROWS)
-        )
+        scraped, seen, down, *rest = (self._prometheus.query(query, now_s) for query in self._queries)
         scraped_s = {_target(labels): value for labels, _, value in scraped}
         live = {}
         for target, samples in _by_box(scraped_s, chain(*rest)).items():
