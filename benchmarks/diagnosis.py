@@ -109,7 +109,7 @@ def score_patterns(pool, minutes):
 def run_healthy(seconds, seed):
     truth = Truth(TRUE_SPEEDS[seed % 3], NOISE)
     return [
-        f"seed {seed}, true speed {truth.speed}, at {frame.elapsed_s:.0f} s: {event.code}: {event.message}"
+        f"true speed {truth.speed}, at {frame.elapsed_s:.0f} s: {event.code}: {event.message}"
         for frame in frames("varied", seconds, seed, truth)
         for event in frame.events
         if event.severity != "info"
@@ -119,8 +119,10 @@ def run_healthy(seconds, seed):
 def score_day(pool, hours, first_seed):
     runs = 6
     seeds = range(first_seed, first_seed + runs)
-    alarms = [line for lines in pool.map(run_healthy, [round(hours * 3600 / runs)] * runs, seeds) for line in lines]
-    print(*alarms, sep="\n", end="\n" if alarms else "")
+    alarms = []
+    for seed, lines in zip(seeds, pool.map(run_healthy, [round(hours * 3600 / runs)] * runs, seeds), strict=True):
+        print(f"seed {seed}: {len(lines)} false warnings in {hours / runs:g} hours", *lines, sep="\n  ", flush=True)
+        alarms += lines
     print(f"False warnings in {hours:g} hours of healthy, varied traffic on two servers: {len(alarms)}; target 0\n")
     return not alarms
 

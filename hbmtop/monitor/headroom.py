@@ -50,8 +50,8 @@ def seconds_until_full(
     free = (now.kv_capacity_tokens or 0) - kv_tokens(now)
     slope = min((kv_tokens(b) - kv_tokens(a)) / (b_s - a_s) for (a_s, a), (b_s, b) in pairwise(marks))
     admitting = (now.running or 0) > _MORE_RUNNING * (middle.running or 0)
-    queue_fills_it = admitting and (now.waiting or 0) * (meter.prompt_len or 0) >= free
-    if not (queue_fills_it or (_demand_rises(start, middle) and _demand_rises(middle, now))):
+    queue_fills_it = admitting and (now.waiting or 0) * meter.short_prompt_len >= free
+    if not (queue_fills_it or (_more_run(start, middle) and _more_run(middle, now))):
         # Only the requests in hand can fill it, one token for each that they put out.
         if (admitting and now.waiting) or not _could_outgrow(now, meter, max_model_len):
             return None
@@ -59,14 +59,21 @@ def seconds_until_full(
     return round(free / slope, 1) if slope > 0 and free / slope <= _FURTHEST_S else None
 
 
-def _demand_rises(before: EngineReading, after: EngineReading) -> bool:
-    """By more than chance: with as many arrivals as departures, the difference has the root of their sum as spread."""
-    rise = (after.running or 0) + (after.waiting or 0) - (before.running or 0) - (before.waiting or 0)
+def _more_run(before: EngineReading, after: EngineReading) -> bool:
+    """Both those that run and all of them rise by more than chance, so it is not a queue that only drains or grows.
+
+    With as many arrivals as departures, their difference has the root of their sum as its spread.
+    """
+    running = (after.running or 0) - (before.running or 0)
+    rise = min(running, running + (after.waiting or 0) - (before.waiting or 0))
     return rise > 0 and rise > _BEYOND_CHANCE * math.sqrt(rise + 2 * gain(before, after, "finished_requests"))
 
 
 def _could_outgrow(engine: EngineReading, meter: EngineMeter, max_model_len: int | None) -> bool:
-    length, running = _final_length(meter), engine.running or 0
-    if length is None or length * running < kv_tokens(engine):  # these requests are longer than recent ones were
-        length = max_model_len
-    return not length or running * length > (engine.kv_capacity_tokens or 0)
+    """Requests are taken to be at most half way through their output, unless recent ones had longer outputs."""
+    if not engine.running:
+        return False
+    context = kv_tokens(engine) / engine.running
+    prompt_len = min(context, meter.prompt_len or 0.0)
+    length = prompt_len + max(meter.output_len or 0.0, 2 * (context - prompt_len))
+    return engine.running * min(length, max_model_len or math.inf) > (engine.kv_capacity_tokens or 0)

@@ -127,6 +127,11 @@ class EngineMeter:
             withheld = "outputs are too short to time"
         return Window(work, withheld)
 
+    @property
+    def short_prompt_len(self) -> float:
+        """The least of recent mean prompts: unlike `prompt_len`, one very long prompt does not move it."""
+        return min(self._recent_lengths, default=self.prompt_len or 0.0)
+
     def context(self, engine: EngineReading) -> float | None:
         """A shared prefix is stored once, but every request reads it."""
         stored = kv_tokens(engine) / engine.running if engine.running else 0.0
@@ -200,7 +205,7 @@ class EngineMeter:
 
         Attention grows with the square of a prompt, so tokens far beyond the usual are taken for one long prompt.
         """
-        usual = min(self._recent_lengths)
+        usual = self.short_prompt_len
         if cached > usual * requests / 2 or prompts < _UNUSUAL_PROMPT * requests * usual:
             return (prompts + cached) / 2 / requests
         longest = prompts - (requests - 1) * usual

@@ -130,6 +130,15 @@ def test_requests_that_will_end_first_give_none():
     assert until_full(1000, kv_usage=0.01, generation_tokens=4000) is None
 
 
+def test_requests_that_outlive_recent_ones_are_not_taken_to_reach_the_models_length():
+    assert until_full(50, kv_usage=0.01, generation_tokens=4000) is None
+    assert until_full(50, kv_usage=0.03, generation_tokens=12_000) == pytest.approx(6.7)
+
+
+def test_a_queue_that_grows_behind_a_long_prefill_does_not_fill_the_pool():
+    assert until_full(500, kv_usage=0.02, waiting=4) is None
+
+
 def test_a_queue_is_extrapolated_only_if_it_is_long_enough_to_fill_the_pool():
     assert until_full(1000, kv_usage=0.02, running=5, waiting=-5, queued=60) is None
     assert until_full(1000, kv_usage=0.02, running=5, waiting=-5, queued=600) == pytest.approx(15)
