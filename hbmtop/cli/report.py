@@ -42,7 +42,7 @@ def command(
         with Recording(path) as recording:
             for target in filter(None, (output, summary_csv)):
                 check_writable(target, overwrite=overwrite)
-            digests.append(digest(recording, name, tag))
+            digests.append(digest(recording, "standard input" if name == "-" else name, tag))
     report = build_report(digests)
     write_whole(output, render_page(report))
     if summary_csv:

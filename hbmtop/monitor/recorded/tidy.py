@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -13,7 +13,7 @@ from hbmtop.base.tables import Table, open_table
 from hbmtop.monitor.fields import columns
 from hbmtop.monitor.frame import ROW_TYPES
 from hbmtop.monitor.recorded import cells
-from hbmtop.monitor.recorded.decode import Entry, Layout, Source, assemble
+from hbmtop.monitor.recorded.decode import Entry, Layout, Reader, Source, assemble
 from hbmtop.monitor.recorded.encode import COLUMNS, HEADER, Encoder
 
 _FRACTIONS = {"elapsed_s", *(c.name for row_type in ROW_TYPES.values() for c in columns(row_type) if c.kind == "float")}
@@ -42,7 +42,9 @@ class _Sorter:
     def __init__(self, table: Table, source: Source, spool: IO[bytes]) -> None:
         self._table, self._source, self._spool = table, source, spool
         self._line = 0
-        readers = {"time": self._time, "int": partial(self._number, True), "float": partial(self._number, False)}
+        readers: dict[str, Reader] = {"time": self._time}
+        for kind in ("int", "float"):  # most cells repeat the tick before
+            readers[kind] = lru_cache(maxsize=4096)(partial(self._number, kind == "int"))
         self._layout = Layout(table.columns, readers, source)
 
     def _time(self, cell: str) -> str:
@@ -62,7 +64,7 @@ class _Sorter:
     def _keys(self) -> Iterator[tuple[int, int]]:
         """Spool each row, and give its sort key and its offset in the spool."""
         for row in self._table.rows:
-            self._line, trimmed = row.line, [cell.strip() for cell in row.cells]
+            self._line, trimmed = row.line, list(map(str.strip, row.cells))
             if row.cut:
                 self._source.warn("cut", row.line, "the file ends inside this row, and its tick is left out")
             elif (kind := self._layout.kind(trimmed)) not in ROW_TYPES and not self._layout.has_tick(trimmed):
