@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, pairwise
 
@@ -137,12 +137,13 @@ def _address(labels: Mapping[str, str]) -> tuple[str | None, str | None]:
 def _by_box(targets: Iterable[Target], samples: Iterable[Sample]) -> dict[Target, list[Sample]]:
     """Job and instance are not enough: two clusters behind one Thanos may use the same addresses."""
     found: dict[Target, list[Sample]] = {}
-    by_address: dict[tuple[str | None, str | None], list[tuple[Target, list[Sample]]]] = {}
+    by_address: dict[tuple[str | None, str | None], list[tuple[ItemsView[str, str], list[Sample]]]] = {}
     for target in sorted(targets, key=len, reverse=True):
-        by_address.setdefault(_address(dict(target)), []).append((target, found.setdefault(target, [])))
+        labels = dict(target)
+        by_address.setdefault(_address(labels), []).append((labels.items(), found.setdefault(target, [])))
     for sample in samples:
-        for target, own in by_address.get(_address(sample.labels), ()):
-            if all(map(sample.labels.items().__contains__, target)):
+        for wanted, own in by_address.get(_address(sample.labels), ()):
+            if wanted <= sample.labels.items():
                 own.append(sample)
                 break
     return found

@@ -15,6 +15,7 @@ from hbmtop.monitor.series import Group, Series
 Labels = Mapping[str, str]
 
 _BY_NAME = {each.name: (group, each) for group in series.GROUPS for each in series.series_of(group)}
+_OUR_LABELS = {label for group, each in _BY_NAME.values() for label in (*group.keys, *each.labels)}
 _LARGEST = 1e30  # no reading comes near it
 
 
@@ -25,12 +26,12 @@ def iso_time(time_s: float) -> str:
 def frame_from(samples: Iterable[Sample], target: Labels, time_s: float) -> Frame:
     """`target` holds the labels that Prometheus gave the box. Series of a newer hbmtop are passed over."""
     rows: dict[type, dict[tuple[str | None, ...], dict[str, Any]]] = {group.row_type: {} for group in series.GROUPS}
-    simulated = False
+    simulated, clash = False, not _OUR_LABELS.isdisjoint(target)
     for labels, _, value in samples:
         group, each = _BY_NAME.get(labels.get("__name__", ""), (None, None))
         if group is None or each is None or abs(value) > _LARGEST:
             continue
-        own = labels if target.keys().isdisjoint((*group.keys, *each.labels)) else _own_labels(labels, target)
+        own = _own_labels(labels, target) if clash else labels
         simulated = simulated or series.SIMULATED in labels
         _take(rows[group.row_type].setdefault(tuple(map(own.get, group.keys)), {}), group, each, own, value)
     gpus = [Gpu(int(index), uuid, **row) for (index, uuid), row in rows[Gpu].items() if index and _is_number(index)]

@@ -1,22 +1,21 @@
 """The Prometheus series, made from the frame's fields. The exporter, the fleet reader and the reference share them."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 
 from hbmtop.monitor.fields import Column, columns
 from hbmtop.monitor.frame import Finding, Gpu, Meta, Server, System
 
-# The end of a field's name: (the end of the series' name, the size of the field's unit in that base unit)
+# The end of a field's name: (the end of the series' name, the field's unit as a fraction of that base unit)
 _UNITS = {
-    "_per_s": ("_per_second", Fraction(1)),
-    "_s": ("_seconds", Fraction(1)),
-    "_ms": ("_seconds", Fraction(1, 1000)),
-    "_mhz": ("_hertz", Fraction(10**6)),
-    "_pct": ("_ratio", Fraction(1, 100)),
-    "_w": ("_watts", Fraction(1)),
-    "_j": ("_joules", Fraction(1)),
-    "_c": ("_celsius", Fraction(1)),
-    "speed": ("speed_ratio", Fraction(1)),
+    "_per_s": ("_per_second", (1, 1)),
+    "_s": ("_seconds", (1, 1)),
+    "_ms": ("_seconds", (1, 1000)),
+    "_mhz": ("_hertz", (10**6, 1)),
+    "_pct": ("_ratio", (1, 100)),
+    "_w": ("_watts", (1, 1)),
+    "_j": ("_joules", (1, 1)),
+    "_c": ("_celsius", (1, 1)),
+    "speed": ("speed_ratio", (1, 1)),
 }
 
 
@@ -26,19 +25,21 @@ class Series:
     help: str
     labels: tuple[str, ...] = ()  # beside those that name its row
     column: Column | None = None  # the field that it carries as its value
-    unit: Fraction = Fraction(1)
+    unit: tuple[int, int] = (1, 1)
 
     @property
     def type(self) -> str:
         return "counter" if self.column and self.column.counter else "gauge"
 
     def from_field(self, value: float) -> float:
-        return value * self.unit.numerator / self.unit.denominator
+        return value * self.unit[0] / self.unit[1]
 
     def to_field(self, value: float) -> float:
-        value = value * self.unit.denominator / self.unit.numerator
+        value = value * self.unit[1] / self.unit[0]
         kind = self.column.kind if self.column else "float"
-        return bool(value) if kind == "bool" else round(value) if kind == "int" else float(f"{value:.15g}")
+        if kind != "float":
+            return bool(value) if kind == "bool" else round(value)
+        return value if self.unit == (1, 1) else float(f"{value:.15g}")  # without the noise of the scaling
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class Group:
 
 def _reading(prefix: str, column: Column) -> Series:
     end = next((end for end in _UNITS if column.name.endswith(end)), "")
-    base_end, unit = _UNITS.get(end, ("", Fraction(1)))
+    base_end, unit = _UNITS.get(end, ("", (1, 1)))
     stem = column.name.removesuffix(end).removeprefix("gpu_")
     name = f"{prefix}_{stem}{base_end}{'_total' if column.counter else ''}"
     doc = column.doc.replace("100", "1") if end == "_pct" else column.doc
