@@ -2,7 +2,7 @@
 
     python -m benchmarks.fit [--measured FOLDER] [--write]
 
-It takes about five minutes. --write stores the constants, and the tables in docs/accuracy.md.
+It takes about five minutes of one core. --write stores the constants, and the tables in docs/accuracy.md.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from benchmarks.fitting import PULL, START, TABLE, fit_memory, fit_range, fit_sp
 from benchmarks.measurements import FOLDER, Pool, Run, read_pools, read_runs
 from hbmtop.predictor.constants import TABLE_PATH, Constants
 from hbmtop.predictor.memory import plan_memory
-from hbmtop.predictor.ranges import Range, slow_below
+from hbmtop.predictor.ranges import Range, slow_below, widening
 from hbmtop.predictor.scores import error, score
 from hbmtop.predictor.step import StepModel
 from hbmtop.predictor.throughput import Prediction, predict_with
@@ -49,8 +49,13 @@ def predicted(run: Run, constants: Constants) -> Prediction:
 
 
 def _ratios(runs: Iterable[Run], constants_for: Callable[[Run], Constants]) -> list[float]:
-    pairs = ((run.tokens_per_s, predicted(run, constants_for(run)).expected_tokens_per_s) for run in runs)
-    return [measured / expected for measured, expected in pairs if expected]
+    """Measured over predicted, each brought to the width of the usual range."""
+    pairs = ((run, predicted(run, constants_for(run))) for run in runs)
+    return [
+        (run.tokens_per_s / one.expected_tokens_per_s) ** (1 / widening(run.setup, one.extrapolated))
+        for run, one in pairs
+        if one.expected_tokens_per_s
+    ]
 
 
 def fit_without(runs: Sequence[Run], base: Constants, sources: Sequence[str], pull: float = PULL) -> Constants:

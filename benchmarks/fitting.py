@@ -75,18 +75,18 @@ def _with(base: Constants, names: Sequence[str], logs: np.ndarray) -> dict[str, 
 
 
 class _SpeedProblem:
-    def __init__(self, runs: Sequence[Run], base: Constants, pull: float) -> None:
-        self.base, self.runs, self.root_weights = base, runs, np.sqrt(_weights(runs))
+    def __init__(self, runs: Sequence[Run], names: Sequence[str], base: Constants, pull: float) -> None:
+        self.names, self.base, self.runs, self.root_weights = names, base, runs, np.sqrt(_weights(runs))
         groups = defaultdict(list)
         for place, run in enumerate(runs):
             groups[run.setup].append(place)
         self.groups = list(groups.items())
         self.reads = [self._names_read(setup) for setup, _ in self.groups]
         # The pull is linear in the logarithms: towards a number, or towards another constant.
-        self.pull_matrix, self.pull_to = pull * np.eye(len(SPEED_NAMES)), np.zeros(len(SPEED_NAMES))
-        for place, name in enumerate(SPEED_NAMES):
+        self.pull_matrix, self.pull_to = pull * np.eye(len(names)), np.zeros(len(names))
+        for place, name in enumerate(names):
             if (start := TABLE[name]["start"]) in TABLE:
-                self.pull_matrix[place, SPEED_NAMES.index(start)] = -pull
+                self.pull_matrix[place, names.index(start)] = -pull
             else:
                 self.pull_to[place] = pull * math.log(float(start))
 
@@ -97,9 +97,9 @@ class _SpeedProblem:
 
     def _misfits(self, logs: np.ndarray, reading: str | None = None) -> np.ndarray:
         """NaN for the rows whose setup does not read the constant named."""
-        constants, ratios = _with(self.base, SPEED_NAMES, logs), np.full(len(self.runs), np.nan)
-        for (setup, places), names in zip(self.groups, self.reads, strict=True):
-            if reading is None or reading in names:
+        constants, ratios = _with(self.base, self.names, logs), np.full(len(self.runs), np.nan)
+        for (setup, places), read in zip(self.groups, self.reads, strict=True):
+            if reading is None or reading in read:
                 steps = StepModel(setup, constants)
                 runs = (self.runs[place] for place in places)
                 ratios[places] = [cycle(steps, run.load).tokens_per_s / run.tokens_per_s for run in runs]
@@ -110,15 +110,21 @@ class _SpeedProblem:
 
     def jacobian(self, logs: np.ndarray) -> np.ndarray:
         here, nudges = self._misfits(logs), np.eye(len(logs)) * _NUDGE
-        slopes = [self._misfits(logs + nudge, name) - here for nudge, name in zip(nudges, SPEED_NAMES, strict=True)]
+        slopes = [self._misfits(logs + nudge, name) - here for nudge, name in zip(nudges, self.names, strict=True)]
         return np.vstack([np.nan_to_num(slopes).T / _NUDGE, self.pull_matrix])
 
 
 def fit_speed(runs: Sequence[Run], base: Constants, pull: float = PULL) -> dict[str, float]:
     """`base` with new speed constants. Every fit begins at the table's starts, and never at another fit."""
     healthy = [run for run in runs if not run.slow and StepModel(run.setup).has_expected]
-    problem = _SpeedProblem(healthy, base, pull)
-    return _solve(SPEED_NAMES, base, problem.residuals, problem.jacobian)
+    on_gaudi = [run for run in healthy if run.setup.accelerator.family == "gaudi"]
+    others = [run for run in healthy if run.setup.accelerator.family != "gaudi"]
+    # Gaudi's engines have no overheads of their own. They borrow vLLM's, and so must not move them.
+    for rows, gaudi in ((others, False), (on_gaudi, True)):
+        names = [name for name in SPEED_NAMES if name.startswith("gaudi_") == gaudi]
+        problem = _SpeedProblem(rows, names, base, pull)
+        base = _solve(names, base, problem.residuals, problem.jacobian)
+    return dict(base)
 
 
 def pool_ratio(pool: Pool, constants: Constants) -> float | None:

@@ -2,7 +2,7 @@
 
     python benchmarks/predict_speed.py [CASES.csv]
 
-The commands run with their bytecode cached, as after an install. It exits 1 if a target is missed.
+Calls are timed in CPU time, and commands in wall time with their bytecode cached. It exits 1 if a target is missed.
 """
 
 import os
@@ -26,7 +26,7 @@ _CALLS = 2000
 
 
 def call_s(call) -> float:
-    return statistics.median(timeit.repeat(call, number=_CALLS, repeat=7)) / _CALLS
+    return statistics.median(timeit.repeat(call, timer=time.process_time, number=_CALLS, repeat=7)) / _CALLS
 
 
 def command_s(*arguments: str, runs: int) -> float:
@@ -58,7 +58,10 @@ def main() -> None:
         timings.append((f"hbmtop predict --cases {cases.name}", command_s("predict", "--cases", str(cases), runs=3), 3))
     else:
         print(f"Skipped the cases file: {cases} is not there.")
-    rows = [(name, f"{seconds * 1e3:.3g}", f"{most * 1e3:g}" if most else "") for name, seconds, most in timings]
+    rows = [
+        (name, f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 0}f}", f"{most * 1e3:g}" if most else "")
+        for name, seconds, most in timings
+    ]
     print("\n".join(grid([("", "ms", "target"), *rows], left=(0,))))
     sys.exit(any(most and seconds > most for _, seconds, most in timings))
 

@@ -51,7 +51,7 @@ def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
     elif setup.max_model_len and length > setup.max_model_len:
         yield f"Requests of {length:,.0f} tokens are over --max-model-len {setup.max_model_len}."
     if setup.engine not in MEASURED_ENGINES:
-        yield f"The engine {setup.engine[:40]!r} is not known: it gets vLLM's overheads and TensorRT-LLM's memory rules."
+        yield f"The engine {setup.engine[:40]!r} is not known: it gets vLLM's overheads and TensorRT-LLM's pool."
     if setup.engine == "vllm" and setup.engine_version and version_number(setup.engine_version) == NEWEST:
         yield f"The version {setup.engine_version[:40]!r} is not that of a release, so the newest vLLM is assumed."
     if setup.draft_len and setup.acceptance is None:

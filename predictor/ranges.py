@@ -14,8 +14,8 @@ _MOST_BATCH = 2048
 _MOST_CONTEXT = 36_000
 _FEWEST_PARAMS = 3e9
 
-_FAR_POWER = 2  # a judgement: by its nature there are no measurements to fit it on
 _SLOW_SPEED = 0.62  # in simulation, the highest threshold that gave no false alarm on a server at 0.8
+_SURELY_SLOW_SPEED = 0.55  # however wide the range, half speed is caught
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +53,18 @@ def unmeasured(setup: Setup, batch: float, context: float) -> tuple[str, ...]:
     return tuple(part for part, applies in parts.items() if applies)
 
 
+def widening(setup: Setup, extrapolated: bool) -> int:
+    """The power to which both ends of the range are raised."""
+    # On Blackwell the public runs scatter about twice as far. For what is unmeasured, three times is a judgement.
+    return 1 + (setup.accelerator.family == "blackwell") + 2 * extrapolated
+
+
 def expected_range(setup: Setup, batch: float, context: float, constants: Constants = FITTED) -> Range:
     parts = unmeasured(setup, batch, context)
-    power = _FAR_POWER if parts else 1
+    power = widening(setup, bool(parts))
     return Range(constants["range_low"] ** power, constants["range_high"] ** power, bool(parts), parts)
 
 
 def slow_below(expected: Range) -> float:
     """The speed under which a live server is called slow."""
-    return min(_SLOW_SPEED, 0.9 * expected.low)
+    return min(_SLOW_SPEED, max(_SURELY_SLOW_SPEED, 0.75 * expected.low))

@@ -15,7 +15,7 @@ _NETWORK_GB_S, _NETWORK_LATENCY_S = 50, 30e-6  # a 400 Gb/s port a GPU, and NCCL
 _LARGEST_PCIE_GB_S = 64
 _FP32_OF_TF32 = 1 / 8  # plain FP32 units against tensor cores: 19.5 of 156 TFLOP/s on A100, 67 of 495 on H100
 # vLLM's own all-reduce of 16 KiB takes 4.4, 4.9 and 5.2 µs on 2, 4 and 8 H100s (aiconfigurator's tables).
-_LATENCY_GROWTH = 0.13
+_LATENCY_S, _LATENCY_GROWTH = 4.9e-6, 0.13
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,11 +112,11 @@ def allreduce_costs(setup: Setup, constants: Constants) -> tuple[float, float]:
     tp, device = setup.tp, setup.accelerator
     if tp == 1:
         return 0.0, 0.0
-    latency_s = constants["allreduce_latency_us"] * 1e-6 * (tp / 4) ** _LATENCY_GROWTH
+    latency_s = _LATENCY_S * (tp / 4) ** _LATENCY_GROWTH
     link_gb_s = device.link_gb_s_each_way or device.host_gb_s or _USUAL_HOST_GB_S
     if tp > GPUS_A_BOX:
         latency_s, link_gb_s = latency_s + _NETWORK_LATENCY_S, min(link_gb_s, _NETWORK_GB_S * GPUS_A_BOX)
     if link_gb_s <= _LARGEST_PCIE_GB_S:  # no switch: the peers take turns (6, 17 and 27 µs on 2, 4 and 8 L40S)
         peers = min(tp, GPUS_A_BOX) - 1
-        latency_s, link_gb_s = latency_s * peers**0.7, link_gb_s / peers
+        latency_s, link_gb_s = latency_s * peers**0.8, link_gb_s / peers
     return latency_s, 2 * (tp - 1) / tp / (link_gb_s * 1e9 * constants["link_share"])

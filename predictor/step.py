@@ -50,12 +50,14 @@ class StepModel:
     def __init__(self, setup: Setup, constants: Constants = FITTED) -> None:
         device = setup.accelerator
         self.setup, self.constants = setup, constants
+        self.generation = generation(setup.engine, setup.engine_version)
         self.plan = plan_memory(setup, constants)
         self.rates = device_rates(setup, constants)
         self.has_expected = bool(device.bandwidth_gb_s and device.dense_tflops_fp16) and device.family != "unmeasured"
         self.bandwidth_bytes_s = self.rates.rated_bytes_s * setup.tp
         self.peak_flops = self.rates.rated_flops * setup.tp
         self.reached_bytes_s = self.rates.bytes_s * setup.tp
+        self.host_bytes_s = self.rates.host_bytes_s * setup.tp
         self.allreduce_latency_s, self.wire_s_per_byte = allreduce_costs(setup, constants)
         self._count_weights()
         self._count_attention()
@@ -77,12 +79,17 @@ class StepModel:
             self.matrix_s_per_byte = joined(self.matrix_s_per_byte, unpack_s, UNPACK_POWER)
         elif setup.precision == "fp4":
             self.matrix_s_per_byte /= self.constants["fp4_read_share"]
+        self.head_read_s = self.head_bytes / self.reached_bytes_s
+        # A drafter is taken to be one layer and the output head, as in EAGLE.
+        self.drafter_s = self.dense_bytes / model.layers * self.matrix_s_per_byte + self.head_read_s
 
     def _count_attention(self) -> None:
         setup, model = self.setup, self.setup.model
         self.kv_s_per_token = self.plan.kv_bytes_per_token / self.reached_bytes_s
-        if setup.kv_value_bytes < 2 and setup.engine == "vllm" and setup.accelerator.family != "blackwell":
-            self.kv_s_per_token /= self.constants["narrow_kv_read_share"]
+        quantized = setup.kv_value_bytes < 2 and setup.engine == "vllm" and setup.accelerator.family != "blackwell"
+        windowed = model.window_layers and self.generation == "v0"  # it fell back from FlashAttention to XFormers
+        if quantized or windowed:
+            self.kv_s_per_token /= self.constants["slow_kv_read_share"]
         # For one query and one key. Latent attention decodes against the compressed cache, with wider products.
         self.prefill_pair_flops = 2 * model.layers * model.heads * (model.head_dim + model.value_dim)
         latent_flops = 2 * model.layers * model.heads * (2 * model.latent_dim + model.rope_dim)
@@ -101,12 +108,13 @@ class StepModel:
         self.overlap_power = self.constants["overlap_power"]
 
     def _count_overhead(self) -> None:
-        setup, constants = self.setup, self.constants
-        engine = generation(setup.engine, setup.engine_version)
+        setup, constants, engine = self.setup, self.constants, self.generation
         factor = constants["instinct_layer_factor"] if setup.accelerator.family == "instinct" else 1
         self.layer_s = constants[f"{engine}_layer_us"] * 1e-6 * factor / self.rates.sm_speed
         self.kernels_s = setup.model.plain_layers * self.layer_s
         self.host_s = constants["step_ms"] * 1e-3
+        if engine == "v0" and setup.tp > 1:
+            self.host_s += constants["v0_broadcast_ms"] * 1e-3
         self.sequence_s = constants[f"{engine}_sequence_us"] * 1e-6
         self.context_s = constants["v0_context_ns"] * 1e-9 if engine == "v0" else 0.0
         self.launch_s = _EAGER_LAYER_S * setup.model.plain_layers * setup.eager
@@ -130,56 +138,56 @@ class StepModel:
 
         `prefill_context` is the mean number of earlier tokens that a prompt token attends to: half a whole prompt.
         """
-        model, tp = self.setup.model, self.setup.tp
-        layers = model.layers
+        attended = self.setup.model.attended
         checked = decodes * (1 + draft_tokens)
         tokens = checked + prefill_tokens
-
-        matrices = self.matrix_bytes(tokens)
+        matrices, cached = self.matrix_bytes(tokens), decodes * attended(context)
         fetched = matrices * self.offloaded_share
-        reads = (matrices - fetched) * self.matrix_s_per_byte + self.head_bytes / self.reached_bytes_s
-        offload = fetched / (self.rates.host_bytes_s * tp)
+        decode_flops = cached * (1 + draft_tokens) * self.decode_pair_flops
+        prompt_flops = prefill_tokens * attended(prefill_context) * self.prefill_pair_flops
+        drafts = draft_tokens if decodes else 0
 
-        cached = decodes * model.attended(context)
-        attention_flops = cached * (1 + draft_tokens) * self.decode_pair_flops
-        kv = max(cached * self.kv_s_per_token, attention_flops / self.attention_flops_s)
-
-        products = checked * (self.token_s + self.head_s)
-        with_decodes = max(reads, joined(reads, products, self.overlap_power))
-        arithmetic = with_decodes - reads + checked * self.activation_s
-        prefill = 0.0
-        if prefill_tokens:
-            prompt_flops = prefill_tokens * model.attended(prefill_context) * self.prefill_pair_flops
-            attention_flops += prompt_flops
-            with_all = joined(reads, products + prefill_tokens * self.token_s, self.overlap_power)
-            prefill = max(0.0, with_all - with_decodes)
-            prefill += prefill_tokens * self.activation_s + prompt_flops / self.attention_flops_s
-
-        allreduce = 0.0
-        if tp > 1:
-            wire = tokens * self.hidden_bytes * self.wire_s_per_byte
-            allreduce = 2 * layers * joined(self.allreduce_latency_s, wire, ALLREDUCE_POWER)
-
-        weights, kernels = reads, self.kernels_s
-        if draft_tokens and decodes:  # a drafter of one layer and the output head, as in EAGLE
-            drafter = self.dense_bytes / layers * self.matrix_s_per_byte + self.head_bytes / self.reached_bytes_s
-            weights += draft_tokens * drafter
-            kernels += draft_tokens * self.layer_s
+        reads = (matrices - fetched) * self.matrix_s_per_byte + self.head_read_s
+        weights = reads + drafts * self.drafter_s
+        kv = max(cached * self.kv_s_per_token, decode_flops / self.attention_flops_s)
+        arithmetic, prefill = self._products_s(reads, checked, prefill_tokens)
+        prefill += prompt_flops / self.attention_flops_s
+        allreduce = self._allreduce_s(tokens)
+        offload = fetched / self.host_bytes_s
         device = weights + kv + arithmetic + prefill + allreduce + offload
-        host = self.host_s + decodes * (self.sequence_s + context * self.context_s)
-        overhead = max(kernels, self.launch_s - device) + host
+        kernels = max(self.kernels_s + drafts * self.layer_s, self.launch_s - device)
+        overhead = kernels + self.host_s + decodes * (self.sequence_s + context * self.context_s)
 
-        bytes_read = matrices - fetched + self.head_bytes + cached * self.plan.kv_bytes_per_token
-        flops = tokens * self.token_flops + checked * self.head_flops + attention_flops
-        roof, bound = bytes_read / self.bandwidth_bytes_s, "memory"
-        if flops / self.peak_flops > roof:
-            roof, bound = flops / self.peak_flops, "compute"
-        if fetched and fetched / (self.rates.rated_host_bytes_s * tp) > roof:
-            roof, bound = fetched / (self.rates.rated_host_bytes_s * tp), "offload"
+        read = matrices - fetched + self.head_bytes + cached * self.plan.kv_bytes_per_token
+        flops = tokens * self.token_flops + checked * self.head_flops + decode_flops + prompt_flops
+        roof, bound = self._roof(read, flops, fetched)
         total = device + overhead
-        return StepTime(
-            weights, kv, arithmetic, prefill, allreduce, offload, overhead, total, roof, bytes_read, flops, bound
+        return StepTime(weights, kv, arithmetic, prefill, allreduce, offload, overhead, total, roof, read, flops, bound)
+
+    def _products_s(self, reads_s: float, checked: float, prefill_tokens: float) -> tuple[float, float]:
+        """What the decoding tokens add to the weight reads, and what the prompt tokens add to that."""
+        products_s = checked * (self.token_s + self.head_s)
+        with_decodes = with_all = max(reads_s, joined(reads_s, products_s, self.overlap_power))
+        if prefill_tokens:
+            with_all = max(with_all, joined(reads_s, products_s + prefill_tokens * self.token_s, self.overlap_power))
+        return (
+            with_decodes - reads_s + checked * self.activation_s,
+            with_all - with_decodes + prefill_tokens * self.activation_s,
         )
+
+    def _allreduce_s(self, tokens: float) -> float:
+        """Two a layer: after attention, and after the feed-forward block."""
+        if not self.allreduce_latency_s:
+            return 0.0
+        wire_s = tokens * self.hidden_bytes * self.wire_s_per_byte
+        return 2 * self.setup.model.layers * joined(self.allreduce_latency_s, wire_s, ALLREDUCE_POWER)
+
+    def _roof(self, read_bytes: float, flops: float, fetched_bytes: float) -> tuple[float, str]:
+        memory_s, compute_s = read_bytes / self.bandwidth_bytes_s, flops / self.peak_flops
+        roof = (memory_s, "memory") if memory_s >= compute_s else (compute_s, "compute")
+        if fetched_bytes:
+            return max(roof, (fetched_bytes / (self.rates.rated_host_bytes_s * self.setup.tp), "offload"))
+        return roof
 
 
 @lru_cache(maxsize=1024)

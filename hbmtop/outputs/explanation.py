@@ -91,7 +91,7 @@ def _workings(steps: StepModel, served: Cycle, context: float) -> dict[str, str]
         f"activations {_si(tokens * steps.activation_s, 's')}",
         "allreduce_s": f"{2 * model.layers} × ({_si(steps.allreduce_latency_s, 's')} latency joined with "
         f"{_si(wire_s, 's')} for {_si(tokens * steps.hidden_bytes, 'B')})",
-        "offload_s": f"{_si(fetched, 'B')} at {_si(steps.rates.host_bytes_s * setup.tp, 'B/s')} from the host",
+        "offload_s": f"{_si(fetched, 'B')} at {_si(steps.host_bytes_s, 'B/s')} from the host",
         "overhead_s": f"{kernels} + {_si(steps.host_s, 's')} a step + {sequences}",
     }
 

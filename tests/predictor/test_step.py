@@ -11,7 +11,7 @@ def step(*work, **settings):
 
 
 def test_there_are_at_most_40_constants_and_each_is_within_its_bounds():
-    assert len(FITTED) <= 36  # with the three exponents and the size of graphs that are taken from published tables
+    assert len(FITTED) + 5 <= 40  # five more are read off published tables, and stand in the code
     assert [
         row["name"] for row in read_table() if not float(row["least"]) <= FITTED[row["name"]] <= float(row["most"])
     ] == []
@@ -91,4 +91,4 @@ def test_an_old_engine_is_slower_and_an_unknown_version_is_the_newest():
 )
 def test_all_reduce_is_near_vllms_measured_kernel(accelerator, tp, size, measured_us):
     latency_s, s_per_byte = allreduce_costs(setup(accelerator=accelerator, tp=tp), FITTED)
-    assert 0.5 < joined(latency_s, size * s_per_byte, ALLREDUCE_POWER) * 1e6 / measured_us < 2.2
+    assert 0.5 < joined(latency_s, size * s_per_byte, ALLREDUCE_POWER) * 1e6 / measured_us < 1.5

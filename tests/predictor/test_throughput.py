@@ -81,6 +81,11 @@ def test_the_usual_box_at_its_own_clocks_is_slow_below_62_percent():
     assert (usual.extrapolated, slow_below(usual)) == (False, 0.62)
 
 
+def test_where_the_range_is_wider_a_server_must_be_slower_to_be_called_slow():
+    for wider in (setup(accelerator="b200"), setup(precision="int4")):
+        assert 0.5 < slow_below(expected_range(wider, 64, 768)) < 0.62
+
+
 def test_a_clock_that_cannot_be_applied_is_warned_of():
     assert "changes nothing" in predict(setup(accelerator="mi300x", mem_clock_mhz=1000), Load()).warnings[0]
 
