@@ -10,7 +10,7 @@ from hbmtop.monitor.speed import EngineMeter, gain, kv_tokens, short_of_kv
 
 _LEAST_TREND_S = 4.0
 _FURTHEST_S = 600.0
-_MORE_RUNNING = 1.05
+_MORE_RUNNING, _FEW_WAITING = 1.05, 0.05
 _BEYOND_CHANCE = 2.0  # standard deviations, in each half of the window
 
 
@@ -51,7 +51,9 @@ def seconds_until_full(
     slope = min((kv_tokens(b) - kv_tokens(a)) / (b_s - a_s) for (a_s, a), (b_s, b) in pairwise(marks))
     admitting = (now.running or 0) > _MORE_RUNNING * (middle.running or 0)
     queue_fills_it = admitting and (now.waiting or 0) * meter.short_prompt_len >= free
-    if not (queue_fills_it or (_more_run(start, middle) and _more_run(middle, now))):
+    # Behind a queue, use grows at the pace of prefill, and only for as long as the queue lasts.
+    unqueued = all((one.waiting or 0) <= _FEW_WAITING * (one.running or 0) for one in (middle, now))
+    if not (queue_fills_it or (unqueued and _more_come(start, middle) and _more_come(middle, now))):
         # Only the requests in hand can fill it, one token for each that they put out.
         if (admitting and now.waiting) or not _could_outgrow(now, meter, max_model_len):
             return None
@@ -59,13 +61,9 @@ def seconds_until_full(
     return round(free / slope, 1) if slope > 0 and free / slope <= _FURTHEST_S else None
 
 
-def _more_run(before: EngineReading, after: EngineReading) -> bool:
-    """Both those that run and all of them rise by more than chance, so it is not a queue that only drains or grows.
-
-    With as many arrivals as departures, their difference has the root of their sum as its spread.
-    """
-    running = (after.running or 0) - (before.running or 0)
-    rise = min(running, running + (after.waiting or 0) - (before.waiting or 0))
+def _more_come(before: EngineReading, after: EngineReading) -> bool:
+    """By more than chance: with as many arrivals as departures, the difference has the root of their sum as spread."""
+    rise = (after.running or 0) + (after.waiting or 0) - (before.running or 0) - (before.waiting or 0)
     return rise > 0 and rise > _BEYOND_CHANCE * math.sqrt(rise + 2 * gain(before, after, "finished_requests"))
 
 

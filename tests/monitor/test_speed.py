@@ -137,6 +137,7 @@ def test_requests_that_outlive_recent_ones_are_not_taken_to_reach_the_models_len
 
 def test_a_queue_that_grows_behind_a_long_prefill_does_not_fill_the_pool():
     assert until_full(500, kv_usage=0.02, waiting=4) is None
+    assert until_full(500, kv_usage=0.02, waiting=2, running=3) is None
 
 
 def test_a_queue_is_extrapolated_only_if_it_is_long_enough_to_fill_the_pool():
