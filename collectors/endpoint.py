@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from hbmtop.base.errors import UsageError
+from hbmtop.base.text import without_secrets
 
 _API_PATH = re.compile(r"(/v1(/(models|completions|chat/completions))?|/metrics|/health|/version|/docs)?/*$")
 _HOST = re.compile(r"[\w\-]{1,63}(\.[\w\-]{1,63})*\.?|[0-9a-f:.]*:[0-9a-f:.]*(%\w+)?")
@@ -34,9 +35,8 @@ class Endpoint:
             if not valid or parts.scheme not in ("http", "https") or re.search(r"[^!-~]", parts.path):
                 raise ValueError
         except ValueError:
-            shown = typed.rpartition("@")[2][:100]
             raise UsageError(
-                f"{shown!r} is not the address of a server.",
+                f"{without_secrets(typed)!r} is not the address of a server.",
                 "Write it as http://HOST:PORT, with an IPv6 address in brackets and a password percent-encoded.",
             ) from None
         auth = None

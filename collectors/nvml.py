@@ -101,7 +101,11 @@ def _address(handle: Any) -> Any:
 class GpuReader:
     """Runs the probes that are due on one GPU, and keeps the others' last values."""
 
-    def __init__(self, driver: Driver, index: int, probes: Sequence[Probe], clock: Callable[[], float]) -> None:
+    def __init__(
+        self, driver: Driver, index: int, probes: Sequence[Probe], clock: Callable[[], float], *, vital: bool = True
+    ) -> None:
+        """An unknown error from all of the probes means a lost GPU only if they are `vital`."""
+        self._vital = vital
         self._driver, self._index, self._probes, self._clock = driver, index, probes, clock
         self._device = Device(driver.nvml, None, clock)
         self._values: dict[str, Any] = {}
@@ -129,7 +133,7 @@ class GpuReader:
                     return self._failed(error)
                 self._store(probe.fields, [Missing(errors.reason_for(error))] * len(probe.fields))
                 self._due[at], failure = now + _RETRY_S.get(code or 0, min(probe.every_s, 5.0)), error
-        if failure and not answered:
+        if failure and not answered and self._vital:
             return self._failed(failure)
         self._apply_caps()
         return GpuReading(self._index, dict(self._values), dict(self._unavailable))
@@ -172,7 +176,7 @@ class GpuReader:
         self._device.handle = None
         if code == errors.UNINITIALIZED:
             self._driver.initialized = False
-        if code in errors.LOST or code == errors.UNKNOWN:
+        if code in errors.LOST or (code == errors.UNKNOWN and self._vital):
             return GpuReading(self._index, lost=reason)
         return GpuReading(self._index, failed=reason)
 

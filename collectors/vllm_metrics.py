@@ -29,14 +29,14 @@ _METRICS = {
 }
 GAUGES = ("running", "waiting", "kv_usage")
 COUNTERS = tuple(name for name in _METRICS if name not in GAUGES)
+_LONGEST_LABELS = 16_384
 _CONFIG = "cache_config_info"
 _NAMES = "|".join([_CONFIG, *(name for names in _METRICS.values() for name in names)])
 # Parsing a whole scrape with prometheus-client takes 33 ms, so the wanted lines are picked first. Newer servers
 # write _ for the colon to some scrapers.
-_LINE = re.compile(rf"\n(vllm[:_](?:{_NAMES})(?:\{{[^\n]*\}})?)[ \t]+([^\s{{}}]+)[^\n]*(?=\n)".encode())
+_LINE = re.compile(rf"\n(vllm[:_](?:{_NAMES})(?:\{{[^\n]{{0,{_LONGEST_LABELS}}}\}})?)[ \t]+([^\s{{}}]+)".encode())
 _STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)\s")
-_LARGEST = 2.0**53
-_LONGEST_SERIES = 16_384
+_SMALLEST, _LARGEST = 1e-9, 2.0**53
 _MOST_ENGINES = 1024
 
 
@@ -91,7 +91,7 @@ def _number(text: str | bytes | None) -> float:
         value = float(text or "nan")
     except ValueError:
         return math.nan
-    return value if 0 <= value <= _LARGEST else math.nan
+    return value if value == 0 or _SMALLEST <= value <= _LARGEST else math.nan
 
 
 def parse_metrics(body: bytes) -> Metrics:
@@ -99,8 +99,9 @@ def parse_metrics(body: bytes) -> Metrics:
     sums: dict[str, dict[str, float]] = {}
     configs: dict[str | None, Mapping[str, str]] = {}
     models: dict[str, None] = {}
-    for text, cell in dict(_LINE.findall(body if body.startswith(b"#") else b"\n" + body)).items():
-        series = _series(text) if len(text) <= _LONGEST_SERIES else None
+    body = body if body.startswith(b"#") else b"\n" + body
+    for text, cell in dict(_LINE.findall(body, 0, body.rfind(b"\n"))).items():
+        series = _series(text)
         if series is None:
             continue
         name, labels = series

@@ -46,6 +46,11 @@ def redact(text: str, *secrets: str | None) -> str:
     return _KEY_FLAG.sub(r"\1***", _PASSWORD.sub("", text))
 
 
+def without_secrets(word: str) -> str:
+    """A mistyped argument, to quote back. If it was an address, it may hold a password or a key."""
+    return word.rpartition("@")[2].partition("?")[0][:100]
+
+
 def say(message: str) -> None:
     """Tell the user something on standard error, since standard output may hold only frames."""
     with suppress(OSError):  # a closed terminal must not cut short the clean-up that is being announced

@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args, get_origin
 
 from hbmtop.base.errors import UsageError
+from hbmtop.base.text import without_secrets
 
 
 class Option:
@@ -96,7 +97,7 @@ class Parser(argparse.ArgumentParser):
         from difflib import get_close_matches
 
         if not word.startswith("-"):
-            self.error(f"{word[:100]!r} is not a flag, and no further argument is taken")
+            self.error(f"{without_secrets(word)!r} is not a flag, and no further argument is taken")
         name = word.partition("=")[0][:100]
         near = get_close_matches(name, self.flags, 1, 0.7)
         hint = f"; the nearest is {near[0]}" if near else "; vLLM's own go after --" if self.rest else ""

@@ -11,7 +11,7 @@ from importlib import import_module
 
 from hbmtop import __version__
 from hbmtop.base.errors import HbmtopError, UsageError
-from hbmtop.base.text import redact, say
+from hbmtop.base.text import redact, say, without_secrets
 from hbmtop.cli.flags import Exit, Parser
 
 # Each is a module of this package with a function named `command`. Only the chosen one is imported,
@@ -68,7 +68,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name.startswith("-"):
         _dispatch(["watch", *arguments])
     else:
-        raise UsageError(f"There is no command {name[:100]!r}.", f"The commands are {', '.join(COMMANDS)}.")
+        raise UsageError(f"There is no command {without_secrets(name)!r}.", f"The commands are {', '.join(COMMANDS)}.")
 
 
 def run(arguments: list[str]) -> int:

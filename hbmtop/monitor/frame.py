@@ -9,6 +9,7 @@ from hbmtop.monitor.point import Point
 SCHEMA = 1
 SEVERITIES = ("info", "warning", "critical")
 GPU_STATUSES = ("ok", "stale", "lost")
+NOT_READ_YET = "not read yet"  # in `unavailable`, while the first read is on its way
 # A server has the first that applies.
 SERVER_STATUSES = ("down", "starting", "stale", "stalled", "kv_full", "slow", "busy", "idle", "unknown", "ok")
 
@@ -193,7 +194,7 @@ class Frame:
     meta: Meta
     gpus: tuple[Gpu, ...] = ()
     servers: tuple[Server, ...] = ()
-    system: System = System()  # noqa: RUF009 (frozen)
+    system: System = System()
     findings: tuple[Finding, ...] = ()  # worst first
     events: tuple[Event, ...] = ()  # those of this tick only
     points: tuple[Point, ...] = ()  # those that ended in this tick

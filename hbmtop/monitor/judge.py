@@ -9,7 +9,7 @@ from hbmtop.monitor.codes import CODES, rank, worst_first
 from hbmtop.monitor.facts import Facts, ServerFacts
 from hbmtop.monitor.frame import Event, Finding, Frame, Server
 from hbmtop.monitor.rules.claims import SILENCE_RULES, Claimed, claims
-from hbmtop.monitor.rules.hardware import describe_xid, xid_severity
+from hbmtop.monitor.rules.hardware import xid_event
 from hbmtop.monitor.rules.views import NOT_ANSWERING, Moment
 
 _EARLY_S = 0.25  # a tick may come a little before its time
@@ -138,8 +138,7 @@ class Judge:
                 continue
             before = self._last.gpus.get(gpu.index) if self._last else None
             if before is None or before.xid != gpu.xid or (gpu.xid_age_s or 0) < (before.xid_age_s or 0):
-                message = f"GPU{gpu.index} reported {describe_xid(gpu.xid)}."
-                yield Event("xid", "happened", xid_severity(gpu.xid), gpu.index, gpu.url, message)
+                yield xid_event(gpu.index, gpu.xid, gpu.url)
         for url, one in facts.servers.items():
             if one.restarted:
                 yield Event("restart", url=url, message=f"{short_name(url)} restarted: its counters began again.")
@@ -147,6 +146,8 @@ class Judge:
     def _moves(self, statuses: Mapping[str, str]) -> Iterator[Event]:
         for url, status in statuses.items():
             before = self._statuses.get(url, status)
+            if before == "stale" and self._last and url in self._last.servers and self._last.servers[url].age_s is None:
+                continue  # its first scrape has come back
             if before != status and not (before in _EVERYDAY_STATUSES and status in _EVERYDAY_STATUSES):
                 yield Event("status", url=url, message=f"{short_name(url)} went from {before} to {status}.")
 

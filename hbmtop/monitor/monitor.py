@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from hbmtop.monitor.servers import ServerWatch
 
 _SCAN_EVERY_S, _SCAN_SOON_S = 5.0, 1.0
-_FIRST_WAIT_S = 0.6
-_NO_DRIVER_LIBRARY = "libnvidia-ml"
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.6, 5.0
 
 
 class Monitor:
@@ -48,7 +47,7 @@ class Monitor:
         self.interval_s, self.sources = interval_s, sources
         self._processes, self._baseline = sources.processes or Discovery(), baseline
         self._poller = Poller(sources.clock, inline=sources.inline, early_s=min(0.45, interval_s * 0.45))
-        self._gpus = GpuWatch(sources.nvml, sources.clock, stale_s=1 + 1.5 * max(1.0, interval_s), gpm=gpm)
+        self._gpus = GpuWatch(sources.nvml, sources.clock, gpm=gpm)
         self._roster = Roster(self._watch, for_found if discover else None)
         self._roster.set_targets(targets)
         self._scan = Job(self._processes.scan, _SCAN_EVERY_S)
@@ -91,6 +90,10 @@ class Monitor:
     def gpu_error(self) -> HbmtopError | None:
         return self._gpus.error
 
+    def hurry(self) -> None:
+        """From now on, wait for slow sources only briefly."""
+        self._poller.hurry()
+
     def close(self) -> None:
         """Leaves NVML as it is: shutting it down while a call is stuck would hang."""
         self._poller.close()
@@ -99,11 +102,11 @@ class Monitor:
 
     def tick(self, wait_s: float | None = None) -> Frame:
         """A source that takes longer than `wait_s` is shown as it last was, with its age."""
-        self._read(wait_s or (min(0.5, self.interval_s / 2) if self._ticks else _FIRST_WAIT_S))
+        self._read(wait_s or (min(_LONGEST_WAIT_S, self.interval_s / 2) if self._ticks else _FIRST_WAIT_S))
         now_s, watches = self.sources.clock(), self._roster.watches
         self._started_s = self._started_s if self._ticks else now_s
-        gpus = self._gpus.collect(now_s, self._processes.name)
-        rows = [watch.row(now_s, 3 + max(1.0, 1.5 * self.interval_s), gpus) for watch in watches]
+        gpus, xids = self._gpus.collect(now_s, self._processes.name)
+        rows = [watch.row(now_s, self.interval_s, gpus) for watch in watches]
         servers = tuple(server for server, _ in rows)
         for watch, server in zip(watches, servers, strict=True):
             watch.mark_gpus(server, gpus)
@@ -118,13 +121,14 @@ class Monitor:
             tuple(Gpu(**values) for values in gpus),
             servers,
             self._system,
-            events=tuple(self._events.popleft() for _ in range(len(self._events))),
+            events=(*xids, *(self._events.popleft() for _ in range(len(self._events)))),
             points=tuple(self._points.popleft() for _ in range(len(self._points))),
         )
         self._ticks += 1
         settled = all(watch.local or watch.named for watch in watches) and all(s.status != "starting" for s in servers)
         self._scan.every_s = _SCAN_EVERY_S if settled else _SCAN_SOON_S
-        return self.judge.judge(frame, Facts({server.url: facts for server, facts in rows}, self._all_notices()))
+        notices = (*self._gpus.notices(now_s, any(gpu.status == "ok" for gpu in frame.gpus)), *self._other_notices())
+        return self.judge.judge(frame, Facts({server.url: facts for server, facts in rows}, notices))
 
     def _read(self, wait_s: float) -> None:
         """In three rounds, since each finds what the next one reads. Most ticks have work only in the second."""
@@ -132,20 +136,21 @@ class Monitor:
         while self._new_targets:
             roster.set_targets(self._new_targets.popleft())
             self._scan.again()
-        deadline_s = clock() + wait_s
-        self._poller.run([self._scan, self._gpus.driver_job], wait_s * 0.6)
+        self._poller.run([self._scan, self._gpus.driver_job], wait_s)
+        if not self._ticks and not roster.watches:  # else a slow scan would read as a host with no vLLM
+            self._poller.wait_for(self._scan, _LONGEST_WAIT_S)
         if scan := self._scan.take():
             self._local = scan[0]
             roster.match(self._local, clock())
         jobs = [job for watch in roster.watches for job in watch.jobs()]
-        self._poller.run([*self._gpus.jobs(), self._host, *jobs], max(deadline_s - clock(), wait_s * 0.4))
+        self._poller.run([*self._gpus.jobs(), self._host, *jobs], wait_s)
         if host := self._host.take():
             self._system = host[0]
         for watch in roster.watches:
             watch.take_scrape()
         if not self._ticks:  # a reply may tell which process a named server is
             roster.match(self._local, clock())
-        self._poller.run([job for watch in roster.watches for job in watch.inspection_jobs()], wait_s * 0.4)
+        self._poller.run([job for watch in roster.watches for job in watch.inspection_jobs()], wait_s)
 
     def _current_meta(self, watches: Sequence["ServerWatch"]) -> Meta:
         """The same object for as long as nothing in it changes."""
@@ -166,15 +171,13 @@ class Monitor:
             self._meta = inputs, meta
         return self._meta[1]
 
-    def _all_notices(self) -> tuple[Finding, ...]:
-        notices = [_notice("server_not_located", "warning", problem) for problem in self._roster.problems]
-        if error := self._gpus.error:  # a host with no NVIDIA library is not broken
-            notices.append(_notice("no_driver", "info" if _NO_DRIVER_LIBRARY in error.message else "warning", error))
+    def _other_notices(self) -> tuple[Finding, ...]:
+        notices = [_notice("server_not_located", problem) for problem in self._roster.problems]
         for watch in self._roster.watches:
             if watch.refusal:
-                notices.append(_notice("baseline_refused", "warning", watch.refusal, watch.url))
+                notices.append(_notice("baseline_refused", watch.refusal, watch.url))
         return (*notices, *self._notices.copy().values())
 
 
-def _notice(code: str, severity: str, error: HbmtopError, url: str | None = None) -> Finding:
-    return Finding(code, severity, url=url, message=error.message, advice=error.hint)
+def _notice(code: str, error: HbmtopError, url: str | None = None) -> Finding:
+    return Finding(code, "warning", url=url, message=error.message, advice=error.hint)

@@ -8,7 +8,9 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_PATIENCE_S = 0.04  # with no read ending for this long, more workers start
+_MOST_UNTAKEN = 4
+_HURRIED_S = 0.2
+_PATIENCE_S, _FEWEST_ENDS = 0.04, 4  # with fewer reads ending in this time, more workers start
 
 
 class Job(Generic[T]):
@@ -18,7 +20,7 @@ class Job(Generic[T]):
         self.read, self.every_s, self.awaited = read, every_s, awaited
         self.started_s = float("-inf")
         self.busy = False
-        self._ended: tuple[T, float] | None = None
+        self._ended: deque[tuple[T, float]] = deque(maxlen=_MOST_UNTAKEN)
         self._error: Exception | None = None
 
     def due(self, now_s: float) -> bool:
@@ -27,18 +29,20 @@ class Job(Generic[T]):
     def again(self) -> None:
         self.started_s = float("-inf")
 
-    def take(self) -> tuple[T, float] | None:
-        """The result that has come since the last call, with its time. A bug in the read is raised here."""
-        if self.busy:
-            return None
-        ended, error, self._ended, self._error = self._ended, self._error, None, None
-        if error:
+    def take_all(self) -> list[tuple[T, float]]:
+        """The results that have come since the last call, with their times. A bug in the read is raised here."""
+        if error := self._error:
+            self._error = None
             raise error
-        return ended
+        return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def take(self) -> tuple[T, float] | None:
+        """The latest of them."""
+        return self.take_all()[-1] if self._ended or self._error else None
 
     def run(self, clock: Callable[[], float]) -> None:
         try:
-            self._ended = self.read(), clock()
+            self._ended.append((self.read(), clock()))
         except Exception as error:
             self._error = error
         self.busy = False
@@ -55,6 +59,7 @@ class Poller:
         self._queue: deque[Job[Any]] = deque()
         self._awaited: set[Job[Any]] = set()
         self._workers = self._ends = 0
+        self._deadline, self._longest_s = 0.0, float("inf")
         self._idle = self._closed = False
 
     def run(self, jobs: Iterable[Job[Any]], wait_s: float) -> None:
@@ -67,17 +72,29 @@ class Poller:
                 job.run(self._clock)
         if self._inline or not due:
             return
-        deadline = time.monotonic() + wait_s
         with self._lock:
             self._queue.extend(due)
-            self._awaited = {job for job in due if job.awaited}
             self._add_workers(1)
-            while self._awaited and not self._closed and (left_s := deadline - time.monotonic()) > 0:
-                ends = self._ends
-                if not self._done.wait(min(left_s, _PATIENCE_S)) and self._ends - ends < 4:
-                    self._add_workers(self._workers)
-            if self._awaited:
-                self._add_workers(len(self._queue))
+            self._wait({job for job in due if job.awaited}, wait_s)
+
+    def wait_for(self, job: Job[Any], wait_s: float) -> None:
+        with self._lock:
+            self._wait({job} if job.busy else set(), wait_s)
+
+    def hurry(self) -> None:
+        """Cut this wait short, and all later ones: the program is ending."""
+        with self._lock:
+            self._deadline, self._longest_s = 0.0, _HURRIED_S
+            self._done.notify_all()
+
+    def _wait(self, jobs: set[Job[Any]], wait_s: float) -> None:
+        self._awaited, self._deadline = jobs, time.monotonic() + min(wait_s, self._longest_s)
+        while self._awaited and not self._closed and (left_s := self._deadline - time.monotonic()) > 0:
+            ends = self._ends
+            if not self._done.wait(min(left_s, _PATIENCE_S)) and self._ends - ends < _FEWEST_ENDS:
+                self._add_workers(self._workers)
+        if self._awaited:
+            self._add_workers(len(self._queue))
 
     def close(self) -> None:
         with self._lock:
@@ -102,7 +119,7 @@ class Poller:
 
     def _next(self, ended: Job[Any] | None) -> Job[Any] | None:
         with self._lock:
-            if ended in self._awaited:
+            if ended in self._awaited and not ended.busy:
                 self._ends += 1
                 self._awaited.discard(ended)
                 if not self._awaited:

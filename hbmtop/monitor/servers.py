@@ -26,6 +26,7 @@ from hbmtop.predictor.setup import setup_to_dict
 from hbmtop.predictor.step import step_model
 
 _TIMEOUT_S = 5.0
+_STALE_S = 4.5
 _DOWN_AFTER_S = 30.0  # of failed scrapes, where the server still takes connections
 _INSPECT_AGAIN_S = 30.0  # a model's config may still be downloading
 _NO_REPLY_YET = HbmtopError("The server has not answered yet.")
@@ -84,7 +85,12 @@ class ServerWatch:
         return self.local.pids if self.local else frozenset()
 
     def jobs(self) -> list[Job[Any]]:
-        return [self._usage, self._scrape] if self.local else [self._scrape] if self.named else []
+        return [*([self._usage] if self.local else []), *([self._scrape] if self._may_scrape else [])]
+
+    @property
+    def _may_scrape(self) -> bool:
+        """Until a process listens, its --host is only a claim, and the API key must not follow that to another host."""
+        return self.named or (self.local is not None and (self.local.listening or self.endpoint.is_loopback))
 
     def _read_usage(self) -> Usage | None:
         local = self.local
@@ -92,7 +98,7 @@ class ServerWatch:
 
     @property
     def _answering(self) -> bool:
-        return self.reading is not None and not isinstance(self.reading.error, HttpError)
+        return self._may_scrape and self.reading is not None and not isinstance(self.reading.error, HttpError)
 
     def _inspection_key(self) -> Any:
         """It changes whenever another server may have taken the address."""
@@ -125,16 +131,16 @@ class ServerWatch:
         if ended := self._inspect.take():
             self._inspected, self._about, self.inspection = ended[0]
 
-    def row(self, now_s: float, stale_s: float, gpus: Sequence[GpuValues]) -> tuple[Server, ServerFacts]:
+    def row(self, now_s: float, interval_s: float, gpus: Sequence[GpuValues]) -> tuple[Server, ServerFacts]:
         self.gpus = self.target.gpus or gpus_of(self.pids, gpus, self.gpus)
         own = [gpus[index] for index in self.gpus if index < len(gpus)]
         reading = self.reading or ServerReading(now_s, _NO_REPLY_YET)
         self._update_setup(reading, own)
-        restarted = self._update_activity(reading, stale_s)
+        restarted = self._update_activity(reading, interval_s)
         if (usage := self._usage.take()) and usage[0]:
             self._cpu = self._usage_meter.add(usage[0], usage[1])
         age_s = None if self._good_at_s is None else round(max(0.0, now_s - self._good_at_s), 1)
-        status, error = self._state(reading, age_s, stale_s)
+        status, error = self._state(reading, age_s)
         activity = self.activity if status == "unknown" and not error else None
         watts = [gpu.get("power_w") for gpu in own]
         self._labelled = reading.model_name or self._labelled
@@ -163,14 +169,15 @@ class ServerWatch:
             if "status" not in gpu:
                 gpu |= memory_split(gpu, self.pids, self.derived.setup, kv_share) | {"dram_estimate_pct": dram_pct}
 
-    def _state(self, reading: ServerReading, age_s: float | None, stale_s: float) -> tuple[str, HbmtopError | None]:
-        error = reading.error if self.local or self.named else _ENDED
+    def _state(self, reading: ServerReading, age_s: float | None) -> tuple[str, HbmtopError | None]:
+        error = reading.error if self._may_scrape else _NO_REPLY_YET if self.local else _ENDED
         if isinstance(error, HttpError) or error is _NO_REPLY_YET:
             if not self._answered and (self.target.pid or (self.local and not self.local.listening)):
                 return "starting", error
             refused = isinstance(error, HttpError) and (error.refused or age_s is None or age_s > _DOWN_AFTER_S)
             return "down" if refused else "stale", error
-        return ("stale", _SLOW_REPLY) if age_s is None or age_s > stale_s else ("unknown", error)
+        late = age_s is None or (self._scrape.busy and age_s > _STALE_S)
+        return ("stale", _SLOW_REPLY) if late else ("unknown", error)
 
     def _update_setup(self, reading: ServerReading, own: Sequence[GpuValues]) -> None:
         self._take_inspection()
@@ -196,7 +203,7 @@ class ServerWatch:
             except HbmtopError as error:
                 self.refusal = error.with_traceback(None)
 
-    def _update_activity(self, reading: ServerReading, stale_s: float) -> bool:
+    def _update_activity(self, reading: ServerReading, interval_s: float) -> bool:
         """Whether the server has restarted."""
         fresh, self._fresh, before = self._fresh, False, self.activity
         if not fresh or not reading.engines:
@@ -204,7 +211,7 @@ class ServerWatch:
         if (
             not self.activity
             or self.activity.life != life_of(reading)
-            or reading.at_s - self.activity.at_s > WINDOW_S + stale_s
+            or reading.at_s - self.activity.at_s > WINDOW_S + 2 * interval_s
         ):
             self.activity = Activity(reading)
         work = self.activity.add(reading, self.derived.setup, self._fit, self._about.max_model_len)

@@ -35,6 +35,7 @@ class Session:
 
     def stop(self) -> None:
         self._stopped.set()
+        self.monitor.hurry()
 
     def first_frame(self) -> Frame:
         """Take the first frame now, to see that there is something to show. `frames` still yields it."""

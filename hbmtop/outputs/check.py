@@ -10,6 +10,7 @@ from hbmtop.base.units import DASH, count, duration, number
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.codes import rank
 from hbmtop.monitor.frame import Finding, Frame, Gpu
+from hbmtop.monitor.gpus import DRIVER_PENDING
 from hbmtop.outputs.grid import grid
 from hbmtop.outputs.verdict import verdict_lines, verdicts
 
@@ -36,6 +37,8 @@ def outcome(frame: Frame, suspected: Sequence[Finding]) -> Outcome:
     # A host that has no NVIDIA library can still check a server.
     if blind := [one for one in blind if not (one.code == "no_driver" and one.severity == "info" and frame.servers)]:
         return Outcome(CANNOT_TELL, _located(blind[0]))
+    if unread := [one for one in frame.findings if one.code in ("gpu_stale", "server_stale") or one is DRIVER_PENDING]:
+        return Outcome(CANNOT_TELL, f"{_located(unread[0])} Sample for longer.")
     if suspected:
         return Outcome(CANNOT_TELL, f"{_located(suspected[0])} Sample for longer to be sure.")
     if not frame.gpus and not frame.servers:

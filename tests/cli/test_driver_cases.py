@@ -109,6 +109,13 @@ def test_a_hung_gpu_goes_stale_while_the_others_update_and_threads_do_not_pile_u
         json.until(lambda _: psutil.Process(json.process.pid).num_threads() <= 5)
 
 
+def test_once_with_one_gpu_hung_shows_the_other_seven(fake_nvml, hbmtop):
+    with serve({}) as no_vllm:
+        out = hbmtop("--once", "--url", no_vllm.url, env=fake_nvml.env("busy", "gpu2.delay_ms.*=600000")).stdout
+    assert ["545" in row(out, index) for index in range(8)] == all_but_third(True, False)
+    assert "STALE" in row(out, 2)
+
+
 @pytest.mark.parametrize("how", ["q", "\x03", signal.SIGTERM])
 def test_with_a_gpu_hung_it_still_quits_and_leaves_the_terminal_as_it_was(fake_nvml, url, how):
     with Terminal([*HBMTOP, "--url", url], fake_nvml.env("busy", "gpu2.delay_ms.*=600000")) as screen:

@@ -79,6 +79,9 @@ def test_a_server_that_is_down_is_a_frame_that_says_why(command, closed_port):
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
+        ("me:secret@box:1", 2, "command 'box:1'"),
+        ("watch me:secret@box:1", 2, "'box:1' is not a flag"),
+        ("--url box:99999/?key=secret", 2, "'box:99999/' is not"),
         ("wach", 2, "no command 'wach'"),
         ("--intervl 2", 2, "the nearest is --interval"),
         ("--interval 0", 2, "from 0.05"),

@@ -167,3 +167,23 @@ def test_watching_calls_no_setter(box):
 def test_one_reading_of_all_marks_a_lost_gpu(box):
     box("gpu2.error.*=15")
     assert [bool(reading.lost) for reading in read_gpus(timeout_s=30)] == [index == 2 for index in range(8)]
+
+
+def test_a_milder_xid_is_an_event_and_does_not_hide_a_severe_one(box):
+    rig = box("count=1")
+    for text in ("", "xid=48", "xid=45"):
+        box.set(f"count=1\n{text}")
+        frame = rig.run(2)
+    assert (frame.findings[0].code, frame.findings[0].severity) == ("xid", "critical")
+    said = [event.message[:20] for each in rig.frames for event in each.events]
+    assert said == ["GPU0 reported Xid 48", "GPU0 reported Xid 45"]
+
+
+@pytest.mark.parametrize("call", ["nvmlDeviceGetPcieThroughput", "nvmlGpmQueryDeviceSupport", "nvmlDeviceGetCount"])
+def test_an_unknown_error_in_a_call_that_the_gauges_do_not_need_raises_no_warning(box, call):
+    rig = box("count=1")
+    rig.run()
+    box.set(f"count=1\ngpm=0\nerror.{call}=999")
+    frame = rig.run(25)
+    assert (frame.gpus[0].status, frame.gpus[0].power_w) == ("ok", 545)
+    assert {finding.severity for finding in frame.findings} <= {"info"}

@@ -58,7 +58,7 @@ def test_series_of_one_engine_add_up_but_pool_use_does_not():
     assert (engine.generation_tokens, engine.kv_usage) == (0.5, 0.25)
 
 
-@pytest.mark.parametrize("value", ["NaN", "+Inf", "-Inf", "-1", "1e300", "twelve"])
+@pytest.mark.parametrize("value", ["NaN", "+Inf", "-Inf", "-1", "1e300", "1e-300", "twelve"])
 def test_nonsense_is_missing_not_zero(value):
     engine = engine_of(f"vllm:num_requests_running {value}\nvllm:num_requests_waiting 3\n")
     assert (engine.running, engine.waiting) == (None, 3)

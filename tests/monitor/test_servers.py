@@ -152,6 +152,11 @@ def test_a_found_server_starts_serves_and_is_left_alone_once_its_process_ends():
     assert rig.run(2).servers == ()
 
 
+def test_a_process_that_does_not_listen_yet_cannot_send_scrapes_to_another_host():
+    rig = Rig(None, local=[local_server("m", url="http://other.invalid:8000", listening=False)])
+    assert (rig.server(3).status, rig.gets) == ("starting", [])
+
+
 def test_a_published_port_is_tied_to_its_container_by_the_start_time():
     processes = [local_server("m", "-tp", tp, pid=tp * 10, url=None, started_s=1000.0 + tp) for tp in (2, 4)]
     rig = Rig(replace(ON_H100, tp=None), lambda s: decoding(s) + b"process_start_time_seconds 1004\n", local=processes)
@@ -163,7 +168,7 @@ def test_a_port_that_answers_while_the_process_does_not_listen_is_not_that_proce
     assert rig.server(3).tp is None
 
 
-VALUES = st.sampled_from([0, 1, 0.5, 7, 1e3, 1e15, "NaN", -1])
+VALUES = st.sampled_from([0, 1, 0.5, 5e-324, 7, 1e3, 1e15, "NaN", -1])
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -1,6 +1,7 @@
 """Rules on one GPU's errors and links."""
 
 from hbmtop.base.units import count, duration
+from hbmtop.monitor.frame import NOT_READ_YET, Event
 from hbmtop.monitor.rules.parts import has_hbm, is_superchip, is_sxm
 from hbmtop.monitor.rules.views import Claim, GpuView
 
@@ -24,7 +25,7 @@ _XIDS = {
     120: ("GSP error", True),
     140: ("unrecovered ECC error", True),
 }
-_XID_SHOWN_S, _SEVERE_XID_SHOWN_S = 60.0, 600.0  # after that it is only an event
+_XID_SHOWN_S, SEVERE_XID_SHOWN_S = 60.0, 600.0  # after that it is only an event
 _LINK_READ_EVERY_S = 12.0  # a PCIe reading may be nearly this old
 _REPLAYS_A_WINDOW, _REPLAY_WINDOW_S = 100, 30.0
 _RESET = "reset it with `sudo nvidia-smi -r -i {}`"
@@ -36,6 +37,10 @@ def describe_xid(number: int) -> str:
 
 def xid_severity(number: int) -> str:
     return "critical" if _XIDS.get(number, ("", False))[1] else "warning"
+
+
+def xid_event(gpu: int, number: int, url: str | None = None) -> Event:
+    return Event("xid", "happened", xid_severity(number), gpu, url, f"GPU{gpu} reported {describe_xid(number)}.")
 
 
 def gpu_lost(view: GpuView) -> Claim | None:
@@ -55,6 +60,8 @@ def gpu_stale(view: GpuView) -> Claim | None:
         return None
     age = "no reading yet" if gpu.age_s is None else f"no reading for {duration(gpu.age_s)}"
     reason = next(iter((gpu.unavailable or {}).values()), "the driver does not answer")
+    if reason == NOT_READ_YET:
+        return Claim(f"{view.name} has not been read yet.", severity="info")
     advice = f"See whether `nvidia-smi -i {gpu.index}` works, and read dmesg for an Xid."
     return Claim(f"{view.name} has given {age}: {reason}.", advice)
 
@@ -64,7 +71,7 @@ def xid(view: GpuView) -> Claim | None:
     if gpu.xid is None or gpu.status == "lost":
         return None
     severity = xid_severity(gpu.xid)
-    if (gpu.xid_age_s or 0) > (_SEVERE_XID_SHOWN_S if severity == "critical" else _XID_SHOWN_S):
+    if (gpu.xid_age_s or 0) > (SEVERE_XID_SHOWN_S if severity == "critical" else _XID_SHOWN_S):
         return None
     if severity == "critical":
         advice = view.drain_and(f"{_RESET.format(gpu.index)}; keep dmesg for the vendor")

@@ -38,6 +38,8 @@ def server_starting(view: ServerView) -> Claim | None:
 def server_stale(view: ServerView) -> Claim | None:
     if view.server.status != "stale":
         return None
+    if view.server.age_s is None:  # it is down once that scrape times out
+        return Claim("Its first scrape has not come back yet.", severity="info")
     return _why(view, "Its last scrape has not come back.", "The server may be overloaded, or its process stopped.")
 
 

@@ -55,7 +55,7 @@ def _survey(view: ServerView) -> tuple[tuple[str, ...], tuple[str, ...]]:
             ("cpu_bound", "cpu_throttled"),
             waiting is False or (spare_cpu and bool(gpus) and not waiting),
         ),
-        ("eager mode", ("eager_mode",), bool(facts.pids) and "enforce-eager" not in facts.flags),
+        ("eager mode", ("eager_mode",), bool(facts.flags) and facts.flags.get("enforce-eager") != "true"),
         ("a full KV pool", ("kv_full",), server.kv_used_pct is not None),
     ]
     open_checks = [(cause, seen) for cause, codes, seen in checks if view.alarms.keys().isdisjoint(codes)]
