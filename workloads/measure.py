@@ -91,9 +91,11 @@ def percentile(ordered: Sequence[float], share: float) -> float:
 
 
 def _latencies(tally: Tally, window: Window) -> dict[str, Any]:
-    inside = [one for one in list(tally.finished) if window.start.at_s < one.at_s <= window.end.at_s]
-    if not window.lap_rates:  # few requests have ended, or none
-        inside = [*tally.finished, *tally.unfinished]
+    """Of the requests sent after the warm-up. Where under one cycle of them ended, those hung up on count too."""
+    since_s = window.start.at_s if window.lap_rates else tally.started_s
+    inside = [one for one in tally.finished if one.sent_s >= since_s]
+    if len(inside) < tally.batch:
+        inside += [one for one in tally.unfinished if one.sent_s >= since_s]
     series = {
         "ttft": [one.ttft_s for one in inside],
         "tpot": [one.tpot_s for one in inside if one.tpot_s is not None],

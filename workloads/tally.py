@@ -22,7 +22,7 @@ class Mark(NamedTuple):
 
 
 class Timing(NamedTuple):
-    at_s: float
+    sent_s: float
     ttft_s: float
     tpot_s: float | None  # None where all tokens came at once
     total_s: float
@@ -59,7 +59,7 @@ class Window:
 
 def _timed(sent_s: float, first_s: float, last_s: float, tokens: int) -> Timing:
     tpot_s = (last_s - first_s) / (tokens - 1) if tokens > 1 and last_s > first_s else None
-    return Timing(last_s, first_s - sent_s, tpot_s, last_s - sent_s)
+    return Timing(sent_s, first_s - sent_s, tpot_s, last_s - sent_s)
 
 
 def _rate(start: Mark, end: Mark) -> float:
@@ -71,6 +71,9 @@ class Tally:
 
     Requests of one length move in waves of prefill and decode, so a rate is right only over whole cycles: from one
     request's end to the end of the `batch`-th after it. The first lap is the warm-up.
+
+    Laps are cut where a wave's first request ends, which is after its prefill. Its last one may end before, during or
+    after the next wave's prefill, and laps cut there differed by 10% under a steady load.
     """
 
     def __init__(self, batch: int, output_len: int, started_s: float, shortest_lap_s: float = SHORTEST_LAP_S) -> None:
@@ -96,7 +99,8 @@ class Tally:
         self.short += tokens < self.output_len
         self.finished.append(_timed(sent_s, first_s, last_s, tokens))
         lap_began_s = self.marks[-1].at_s if self.marks else self.started_s
-        if self.requests % self.batch == 0 and self.last_token_s - lap_began_s >= self._shortest_lap_s:
+        first_of_wave = self._all_decoding and (self.requests - 1) % self.batch == 0
+        if first_of_wave and self.last_token_s - lap_began_s >= self._shortest_lap_s:
             self.marks.append(Mark(self.last_token_s, self.tokens, self.requests))
 
     def hang_up(self, sent_s: float, first_s: float, last_s: float, tokens: int) -> None:

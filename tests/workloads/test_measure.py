@@ -48,6 +48,26 @@ def test_the_warm_up_and_a_part_cycle_are_left_out():
     assert (point.ttft_ms, point.ttft_p99_ms, point.tpot_ms) == pytest.approx((1000, 1000, 100))
 
 
+def test_the_rate_does_not_depend_on_where_a_waves_last_request_ends():
+    tally = Tally(2, OUT, 0.0)
+    for _ in range(2):
+        tally.first_token(1.0)
+    for wave, straggles_s in enumerate([3.0, 0.1, 2.0, 0.1], 1):
+        for end_s in (8.0 * wave, 8.0 * wave + straggles_s):
+            tally.tokens, tally.last_token_s = tally.tokens + OUT, end_s
+            tally.finish(end_s - 8, end_s - 4, end_s, OUT)
+    assert tally.window().lap_rates == (2 * OUT / 8,) * 3
+
+
+def test_the_warm_up_lasts_until_requests_that_had_to_queue_have_begun():
+    tally = Tally(2, OUT, 0.0)
+    for end_s in (5.0, 10.0, 15.0):
+        tally.first_token(end_s - 4)
+        tally.tokens, tally.last_token_s = tally.tokens + OUT, end_s
+        tally.finish(0.0, end_s - 4, end_s, OUT)
+    assert [mark.at_s for mark in tally.marks] == [15.0]
+
+
 def test_a_rate_is_steady_after_three_laps_that_agree_and_is_given_up_on_after_ten():
     assert not waves([5, 1, 1]).steady()
     assert waves([5, 1, 1, 1]).steady()
