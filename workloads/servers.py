@@ -33,6 +33,7 @@ class Served:
     destination: Destination
     gpus: tuple[int, ...]
     read: Callable[[], ServerReading]
+    max_model_len: int | None
 
     @property
     def url(self) -> str:
@@ -83,7 +84,9 @@ def connect(target: Target, gpus: tuple[int, ...], vocab_size: int | None) -> Se
     about = read_about(get)
     if not about.served_name:
         raise about.error or HbmtopError(f"{endpoint.url} lists no model.", "Check that it is a vLLM server.")
-    return Served(target, Destination(endpoint, about.served_name, vocab_size, key), gpus, collector.read)
+    return Served(
+        target, Destination(endpoint, about.served_name, vocab_size, key), gpus, collector.read, about.max_model_len
+    )
 
 
 def refuse_if_busy(servers: Sequence[Served]) -> None:

@@ -53,7 +53,7 @@ def plan_running_servers(request: Request, sources: Sources) -> Plan:
         lines.append(f"Server {server.url}: {server.model}, {known}")
         if request.names_clocks and not server.gpus:
             raise UsageError(f"The GPUs of {server.url} are unknown.", "If it runs on this host, pass --gpus 0,1,2,3.")
-    longest = min(filter(None, (one.read().max_model_len for one in served)), default=None)
+    longest = min(filter(None, (one.max_model_len for one in served)), default=None)
     stages = plan_running(request.grid, setups[0], frame.servers[0].engines or 1, longest)
     refuse_if_nothing_fits(request, stages, None)
     gpus = tuple(sorted({gpu for one in served for gpu in one.gpus}))
