@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +68,15 @@ class Accelerator:
     @property
     def host_gb_s(self) -> float | None:
         """The host link's rated speed, one way."""
-        link = squash(self.host_link or "").replace("gen", "")
-        speed = next((speed for start, speed in _HOST_LINK_GB_S.items() if link.startswith(start)), None)
-        lanes = re.search(r"x(\d\d?)$", link)
-        return speed * int(lanes[1]) / 16 if speed and lanes else speed
+        return _link_gb_s(self.host_link or "")
+
+
+@lru_cache(maxsize=64)
+def _link_gb_s(text: str) -> float | None:
+    link = squash(text).replace("gen", "")
+    speed = next((speed for start, speed in _HOST_LINK_GB_S.items() if link.startswith(start)), None)
+    lanes = re.search(r"x(\d\d?)$", link)
+    return speed * int(lanes[1]) / 16 if speed and lanes else speed
 
 
 _TEXTS = ("key", "name", "nvml_name", "memory_kind", "host_link", "source_url", "note", "family")

@@ -8,8 +8,8 @@ Constants = Mapping[str, float]
 
 TABLE_PATH = Path(__file__).parent / "data" / "constants.csv"
 
-# Families that take another's constants. One that is not known takes Hopper's, and is marked as extrapolated.
-_ALIKE = {"ada": "ampere", "blackwell": "hopper"}
+# A family without a constant of its own takes that of its like, or else Hopper's.
+_ALIKE = {"ada": "ampere"}
 
 
 def read_table() -> list[dict[str, str]]:
@@ -18,8 +18,8 @@ def read_table() -> list[dict[str, str]]:
 
 
 def of_family(constants: Constants, family: str | None, quantity: str) -> float:
-    names = (f"{one}_{quantity}" for one in (family, _ALIKE.get(family or ""), "hopper"))
-    return constants[next(name for name in names if name in constants)]
+    own = f"{family}_{quantity}"
+    return constants[own if own in constants else f"{_ALIKE.get(family or '', 'hopper')}_{quantity}"]
 
 
 FITTED: Constants = {row["name"]: float(row["value"]) for row in read_table()}

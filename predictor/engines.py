@@ -14,6 +14,7 @@ MEASURED_ENGINES = frozenset(("vllm", "trtllm", "nim", "sglang"))
 _SPELLINGS = {"tensorrtllm": "trtllm", **{name: name for name in MEASURED_ENGINES}}
 
 
+@lru_cache(maxsize=64)
 def engine_name(text: str) -> str:
     return _SPELLINGS.get(squash(text), text.strip().lower() or "vllm")
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any, TypeVar
 
 from hbmtop.base import limits
@@ -108,6 +109,7 @@ def answers(table: Table, defaults: Mapping[str, Any]) -> Iterator[Answer]:
             yield Answer(row, error=f"line {row.line}: {error}")
 
 
+@lru_cache(maxsize=256)  # most cells repeat those of the row above
 def _text_cell(text: str) -> str:
     """As it came, but that neither a terminal nor a spreadsheet runs it."""
     if not text.isprintable():
