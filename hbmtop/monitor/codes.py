@@ -71,6 +71,8 @@ CODES = {
     "mig": Code("info", 0, 5, "MIG is on, so the GPU has no utilization or process readings"),
 }
 
+# While one of these holds, nothing else can be said of the server.
+SILENCING = ("server_down", "server_starting", "server_stale", "stalled")
 FINE = "The box is fine: "  # how a note on the traffic starts, when the speed is in range and nothing is wrong
 
 _PLACES = {code: place for place, code in enumerate(CODES)}

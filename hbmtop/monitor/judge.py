@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 
 from hbmtop.base.units import duration
 from hbmtop.collectors.endpoint import short_name
-from hbmtop.monitor.codes import CODES, rank, worst_first
+from hbmtop.monitor.codes import CODES, SILENCING, rank, worst_first
 from hbmtop.monitor.facts import Facts, ServerFacts
 from hbmtop.monitor.frame import Event, Finding, Frame, Server
-from hbmtop.monitor.rules.claims import SILENCE_RULES, Claimed, claims
+from hbmtop.monitor.rules.claims import Claimed, claims
 from hbmtop.monitor.rules.hardware import xid_event
 from hbmtop.monitor.rules.views import NOT_ANSWERING, Moment
 
 _EARLY_S = 0.25  # a tick may come a little before its time
 _DENSE_EVERY_S, _DENSE_FOR_S, _SPARSE_EVERY_S, _MOMENTS_KEPT = 0.7, 32.0, 30.0, 64
-_SILENCING = frozenset(rule.__name__ for rule in SILENCE_RULES)
 _STATUS_OF_CODE = {
     "stalled": "stalled",
     "kv_full": "kv_full",
@@ -100,7 +99,7 @@ class Judge:
             hold = holds[key] = self._holds.get(key) or _Hold(finding, now_s, now_s)
             hold.finding, hold.seen_s = finding, now_s
             hold.raised |= now_s - hold.since_s >= CODES[finding.code].on_s - _EARLY_S
-            if finding.code in _SILENCING:
+            if finding.code in SILENCING:
                 silent.add(subject)
         present = {None, *(gpu.index for gpu in frame.gpus), *(one.url for one in frame.servers)} - silent
         for key, hold in self._holds.items():

@@ -10,7 +10,7 @@ from hbmtop.monitor.codes import CODES
 from hbmtop.monitor.fields import columns
 from hbmtop.monitor.frame import SERVER_STATUSES, Finding, Gpu, Server
 from hbmtop.monitor.judge import Judge
-from hbmtop.monitor.rules import claims
+from hbmtop.monitor.rules import claims, of_servers
 from hbmtop.outputs import check
 from hbmtop.outputs.json_lines import json_line
 from hbmtop.outputs.verdict import ticket_summary
@@ -93,7 +93,7 @@ def test_history_stays_bounded_and_reaches_back_minutes():
 
 
 def test_every_code_has_a_rule_and_a_row_in_the_page():
-    rules = (*claims.GPU_RULES, *claims.SILENCE_RULES, *claims.SERVER_RULES, *claims.BOX_RULES)
+    rules = (*claims.GPU_RULES, *of_servers.SILENCE_RULES, *of_servers.SERVER_RULES, *claims.BOX_RULES)
     assert {rule.__name__ for rule in rules} | NOTICES == set(CODES)
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
     rows = [f"| `{name}` | {code.severity} | {code.on_s:g} / {code.off_s:g} |" for name, code in CODES.items()]

@@ -6,30 +6,10 @@ from typing import NamedTuple
 from hbmtop.monitor.codes import CODES
 from hbmtop.monitor.facts import Facts, ServerFacts
 from hbmtop.monitor.frame import Finding, Frame, Gpu
-from hbmtop.monitor.rules import capacity, clocks, hardware, host, liveness, neighbours, notes, pace
+from hbmtop.monitor.rules import clocks, hardware, neighbours
 from hbmtop.monitor.rules.views import NOT_ANSWERING, Claim, GpuView, Moment, Peers, Scene, ServerView
 
 GPU_RULES = (*hardware.RULES, *clocks.RULES, neighbours.foreign_process)
-# While one of these holds, nothing else can be said of the server.
-SILENCE_RULES = (liveness.server_down, liveness.server_starting, liveness.server_stale, liveness.stalled)
-# A rule sees the warnings of those before it, so causes come before symptoms.
-SERVER_RULES = (
-    liveness.no_metrics,
-    neighbours.shared_gpu,
-    host.nvlink_unused,
-    host.offload,
-    host.eager_mode,
-    host.cpu_throttled,
-    host.cpu_bound,
-    capacity.kv_full,
-    capacity.kv_filling,
-    pace.above_roof,
-    pace.slow,
-    pace.slower_than_twin,
-    pace.below_range,
-    capacity.queue,
-    *notes.RULES,
-)
 BOX_RULES = (neighbours.pids_hidden, neighbours.mig)
 
 _NO_FACTS = ServerFacts()
@@ -51,14 +31,18 @@ def claims(frame: Frame, facts: Facts, past: Sequence[Moment]) -> list[Claimed]:
     for view in servers:
         for gpu in view.gpus:
             scene.users.setdefault(gpu.index, []).append(view)
-    pace.find_twins(servers)
     found = []
     for one in _gpu_views(scene):
         for rule in GPU_RULES:
             if claim := rule(one):
                 found.append(_file(rule, claim, one.gpu.index, one.owner, one.gpu))
-    for view in servers:
-        found += _of_server(view, SILENCE_RULES) or _of_server(view, SERVER_RULES)
+    if servers:  # with GPUs alone, the predictor is never loaded
+        from hbmtop.monitor.rules.of_servers import SERVER_RULES, SILENCE_RULES
+        from hbmtop.monitor.rules.pace import find_twins
+
+        find_twins(servers)
+        for view in servers:
+            found += _of_server(view, SILENCE_RULES) or _of_server(view, SERVER_RULES)
     return found + [_file(rule, claim, None, None, None) for rule in BOX_RULES if (claim := rule(scene))]
 
 

@@ -1,14 +1,17 @@
 """What a fault or a setting costs, from the predictor's step with and without it."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.base.units import rate
 from hbmtop.monitor.rules.views import ServerView
-from hbmtop.predictor.setup import Setup
-from hbmtop.predictor.step import step_model
+
+if TYPE_CHECKING:
+    from hbmtop.predictor.setup import Setup
 
 
 @lru_cache(maxsize=512)
@@ -22,6 +25,8 @@ def variant(setup: Setup, **changes: Any) -> Setup | None:
 
 def time_ratio(view: ServerView, worse: Setup | None, better: Setup | None) -> float | None:
     """How many times as long the server's mean step takes with one setup as with the other."""
+    from hbmtop.predictor.step import step_model  # not needed by a box with no server
+
     server = view.server
     if not (worse and better and server.decode_batch and server.context_tokens and step_model(worse).has_expected):
         return None
