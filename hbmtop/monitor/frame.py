@@ -16,6 +16,8 @@ SERVER_STATUSES = ("down", "starting", "stale", "stalled", "kv_full", "slow", "b
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """One GPU at one tick."""
+
     index: int = required("NVML's number for the GPU, as nvidia-smi shows it")
     uuid: str | None = column("The GPU's UUID")
     name: str | None = column("The product name")
@@ -78,6 +80,8 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """One vLLM server at one tick, with all its engines together."""
+
     url: str = required("The server's address, without any password")
     model: str | None = column("The model's name")
     gpus: tuple[int, ...] = column("NVML's numbers of the server's GPUs; empty if unknown or remote", ())
@@ -142,6 +146,8 @@ class Server:
 
 @dataclass(frozen=True, slots=True)
 class System:
+    """The host at one tick."""
+
     cpu_pct: float | None = column("CPU use of the whole host; 100 is every core")
     cpu_cores: int | None = column("Logical CPU cores")
     cpu_clock_mhz: int | None = column("Mean CPU clock")
@@ -151,6 +157,8 @@ class System:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """Something that stands at one tick, and is worth saying."""
+
     code: str = required("A stable name for the kind of finding")
     severity: str = required("`info`, `warning` or `critical`")
     gpu: int | None = column("NVML's number of the GPU concerned")
@@ -165,6 +173,8 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that changed in one tick."""
+
     code: str = required("The code of a finding, or `status`, `restart`, `xid` or `run`")
     change: str = column("`raised` or `cleared` for a finding, else `happened`", "happened")
     severity: str = column("`info`, `warning` or `critical`", "info")
@@ -175,6 +185,8 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Meta:
+    """What seldom changes."""
+
     schema: int = column("The format's version", SCHEMA)
     host: str = column("The host's name", "")
     simulated: bool = column("Whether any of the data is simulated", False)
@@ -188,6 +200,8 @@ class Meta:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """All that is known at one tick."""
+
     time: str  # ISO 8601, UTC
     tick: int
     elapsed_s: float  # monotonic

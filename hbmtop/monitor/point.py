@@ -9,6 +9,8 @@ POINT_STATUSES = ("ok", "invalid", "failed", "does_not_fit")
 
 @dataclass(frozen=True, slots=True)
 class Point:
+    """A row of a sweep."""
+
     point: int = required("The point's number in the sweep, from 1")
     status: str = column("`ok`, `invalid`, `failed` or `does_not_fit`; the last two have no rates", "ok")
     reason: str | None = column("Why the status is not `ok`")
