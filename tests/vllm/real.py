@@ -9,21 +9,10 @@ from random import Random
 import psutil
 
 from hbmtop.workloads.launcher import VllmProcess, free_port
+from tests.workloads.helpers import TINY_CONFIG
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 128  # on a CPU
-TINY = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 32000,
-    "max_position_embeddings": 4096,
-    "torch_dtype": "bfloat16",
-}
 
 
 @contextmanager
@@ -40,7 +29,7 @@ def real_server(launcher, model, *flags):
 
 def tiny_server(launcher, folder, *flags):
     """Four layers of dummy weights: no download."""
-    (folder / "config.json").write_text(json.dumps(TINY))
+    (folder / "config.json").write_text(json.dumps(TINY_CONFIG))
     dummy = ("--served-model-name", "tiny", "--load-format", "dummy", "--skip-tokenizer-init")
     return real_server(launcher, folder, *dummy, *flags)
 

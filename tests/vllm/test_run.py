@@ -22,11 +22,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 128  # on a CPU
 
 
-@pytest.fixture
-def vllm():
-    return os.environ.get("HBMTOP_TEST_VLLM") or pytest.skip("HBMTOP_TEST_VLLM names no launcher")
-
-
 def test_run_starts_loads_and_records_and_leaves_no_process(vllm, tmp_path):
     accelerator, record = write_json(tmp_path / "cpu.json", ROUGH_CPU), tmp_path / "r.csv"
     command = [sys.executable, "-m", "hbmtop", "run", "--vllm", vllm, "--model", MODEL, "--accelerator", accelerator]
