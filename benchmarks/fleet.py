@@ -145,10 +145,10 @@ def keys(url: str, boxes: int, seconds: float) -> None:
     """The view goes on refreshing meanwhile, so some keys meet a refresh."""
     all_rows = f"row 1 of {2 * boxes:,}"
     script = [
-        *(("j", f"row {at} of") for at in range(2, 12)),
-        ("\r", "From Prometheus"),
-        ("\x7f", "row 11 of"),
+        ("j", "row 2 of"),  # the only row whose number a refresh cannot change is the first
         ("G", f"row {2 * boxes:,} of"),
+        ("\r", "From Prometheus"),
+        ("\x7f", f"of {2 * boxes:,}"),
         ("g", all_rows),
         ("/", "keep"),
         ("%", "no rows"),
