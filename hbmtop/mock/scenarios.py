@@ -154,7 +154,6 @@ SCENARIOS = {
         "kv_full",
         "kv_full",
         script=then(traffic(Traffic(clients=240, input_len=1400, output_len=2400, spread=0.07))),
-        also=("kv_filling",),
         shown_at_s=100,
     ),
     "cpu-bound": Scenario(
