@@ -58,7 +58,8 @@ def cause(log: str, *secrets: str | None) -> list[str]:
 
     A healthy start logs tracebacks as warnings, and failed imports as errors, so neither level is a guide.
     """
-    messages, errors = [], []
+    messages: list[str] = []
+    errors: list[str] = []
     for line in _lines(log):
         prefix = _PREFIX.match(line)
         assert prefix  # every part of it is optional

@@ -46,7 +46,8 @@ class Exit(Exception):
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # A prefix that works today would stop working when a flag is added.
-        super().__init__(**settings | {"allow_abbrev": False, "formatter_class": _formatter})
+        settings.update(allow_abbrev=False, formatter_class=_formatter)
+        super().__init__(**settings)
         self.rest: str | None = None  # the parameter that takes the words after --
         self.flags: list[str] = []
 

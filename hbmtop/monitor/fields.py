@@ -28,7 +28,7 @@ def columns(row_type: type) -> tuple[Column, ...]:
     """The declared fields of a row type, in order."""
     found = []
     for each in fields(row_type):
-        annotation = each.type.__name__ if each.type in (int, float, bool, str) else str(each.type)  # type: ignore[union-attr]
+        annotation = each.type.__name__ if each.type in (int, float, bool, str) else str(each.type)
         kind = annotation.removesuffix(" | None")
         kind = kind if kind in ("int", "float", "bool", "str") else "json"
         found.append(Column(each.name, kind, each.metadata["doc"], each.metadata["counter"], each.default))

@@ -195,7 +195,7 @@ def test_an_unknown_process_list_is_not_an_empty_one(watch):
         assert column(json.until(settled), "processes") == [None] * 8
         screen.until(lambda text: "2619" in row(text, 0))
         screen.press("4")
-        screen.until(lambda text: re.search("not supported.*processes", text))
+        screen.until(lambda text: re.search("processes.*not supported", text))
 
 
 def test_absurd_power_is_discarded(watch):

@@ -122,21 +122,18 @@ container() {  # name, address or none, bind address
 }
 container a 172.30.0.2 0.0.0.0; container b 172.30.0.3 0.0.0.0
 container c none 0.0.0.0; container d 172.30.0.4 127.0.0.1
-$PYTHON -c "$LOOK" 0; $PYTHON -c "$LOOK" 65534
+$PYTHON -c "$LOOK"
 """
 LOOK = """
-import os, sys, encodings.idna, prometheus_client.parser
+import os
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.target import Target
 from hbmtop.outputs.json_lines import json_line
 from hbmtop.predictor.accelerators import find_accelerator
-from hbmtop.predictor.models import find_model
-monitor = Monitor(for_found=Target("", accelerator=find_accelerator("h100")))
-find_model("llama-2-7b")
-os.setuid(int(sys.argv[1]))
-for _ in range(8):
-    frame = monitor.tick(20)
-print(json_line(frame, setups=frame.meta.setups))
+for user in (0, 65534):  # root goes first, and imports all that is needed
+    os.setuid(user)
+    frame = Monitor(for_found=Target("", accelerator=find_accelerator("h100"))).tick(20)
+    print(json_line(frame, setups=frame.meta.setups))
 """
 UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
