@@ -34,7 +34,7 @@ class Rig:
         self.sources = Sources(nvml or NoDriver(), self, self._get, lambda: self.now_s, lambda: self.wall_s, True)
         self.sources = replace(self.sources, simulated=options.pop("simulated", False))
         self.monitor = Monitor([target] if target else [], self.sources, **options)
-        self.frames = []
+        self.frames, self.cpu_share = [], 0.5
 
     def _get(self, _url, path):
         self.gets.append(path)
@@ -47,7 +47,7 @@ class Rig:
         return list(self.local)
 
     def usage(self, server):
-        return Usage(dict.fromkeys(server.pids, self.now_s / 2))
+        return Usage(dict.fromkeys(server.pids, self.now_s * self.cpu_share))
 
     def name(self, _pid):
         return None

@@ -179,8 +179,8 @@ def test_a_model_list_that_hangs_does_not_stop_the_scrapes(fake_nvml):
     with serve(routes) as server, JsonWatch("--url", server.url, env=fake_nvml.env()) as watch:
         watch.until(lambda frame: frame["servers"][0]["status"] == "idle")
         watch.until(lambda _: [path for path, _ in server.requests].count("/metrics") >= 3)
+        assert [path for path, _ in server.requests].count("/v1/models") == 1
         release.set()
-    assert [path for path, _ in server.requests].count("/v1/models") == 1
 
 
 def test_a_closed_pipe_ends_it_quietly():

@@ -157,6 +157,13 @@ def test_a_process_that_does_not_listen_yet_cannot_send_scrapes_to_another_host(
     assert (rig.server(3).status, rig.gets) == ("starting", [])
 
 
+@pytest.mark.parametrize(("cpu_share", "stalled"), [(1.0, False), (0.0, True)])
+def test_a_silent_cpu_engine_is_stalled_only_if_it_is_not_computing(cpu_share, stalled):
+    rig = Rig(None, lambda _: decoding(5), local=[local_server("m")])
+    rig.cpu_share = cpu_share
+    assert (rig.server(60).status == "stalled") == stalled
+
+
 def test_a_published_port_is_tied_to_its_container_by_the_start_time():
     processes = [local_server("m", "-tp", tp, pid=tp * 10, url=None, started_s=1000.0 + tp) for tp in (2, 4)]
     rig = Rig(replace(ON_H100, tp=None), lambda s: decoding(s) + b"process_start_time_seconds 1004\n", local=processes)

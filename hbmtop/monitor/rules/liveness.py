@@ -8,6 +8,7 @@ from hbmtop.predictor.step import step_model
 
 _SHORTEST_STALL_S = 15.0
 _STALL_WITHOUT_SETUP_S = 25.0
+_STALL_WHILE_COMPUTING_S, _COMPUTING_PCT = 300.0, 10
 _STEP_MARGIN, _ROOF_MARGIN = 3.0, 4.0  # how many times its prediction, or its roof, one step may take
 _ODD_UTIL_PCT, _ODD_POWER_SHARE = 50, 0.3
 
@@ -69,12 +70,16 @@ def stalled(view: ServerView) -> Claim | None:
 def _longest_step_s(view: ServerView) -> float:
     """KV use moves with every chunk of a prefill, so only a single step can be silent."""
     setup, server = view.facts.setup, view.server
+    on_cpu = not view.scene.frame.gpus and not (setup and step_model(setup).has_expected)
+    if on_cpu and server.engine_cpu_pct is not None:
+        # There one prefill can take a minute, and shows as CPU time. On GPUs that is no sign: a hung rank spins.
+        return _STALL_WHILE_COMPUTING_S if server.engine_cpu_pct >= _COMPUTING_PCT else 0.0
     if setup is None:
         return _STALL_WITHOUT_SETUP_S
     longest = setup.max_model_len or setup.model.max_len or scheduler_limits(setup)[1]
     flags = view.facts.flags
     whole = "no-enable-chunked-prefill" in flags or flags.get("enable-chunked-prefill", "").lower() == "false"
-    tokens = longest if whole else min(longest, scheduler_limits(setup)[1])
+    tokens = max(longest if whole else 0, scheduler_limits(setup)[1])  # a step may hold several prompts
     context = longest / 2 if whole else min(longest, server.kv_used_tokens or longest)
     model = step_model(setup)
     step = model.step(0, 0, tokens, context)
