@@ -1,15 +1,19 @@
 """One life of a server, from a start to the next restart: its readings in, a frame's values out."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from hbmtop.collectors.vllm import ServerReading
-from hbmtop.monitor.baseline import Fit
 from hbmtop.monitor.expectation import Expectation, expect
 from hbmtop.monitor.figures import ratio
 from hbmtop.monitor.headroom import kv_values, seconds_until_full
 from hbmtop.monitor.rates import Rates
 from hbmtop.monitor.speed import EngineMeter, Work, total
 from hbmtop.predictor.setup import Setup
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.baseline import Fit
 
 
 def life_of(reading: ServerReading) -> tuple[int, tuple[str, ...]]:

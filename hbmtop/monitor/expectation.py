@@ -1,15 +1,19 @@
 """The expected rate, its range and the roof, for the work that a server really did."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hbmtop.monitor.baseline import Fit
 from hbmtop.monitor.figures import ratio, rounded
 from hbmtop.monitor.speed import EngineMeter, Work, total
 from hbmtop.predictor.ranges import Range, expected_range, slow_below
 from hbmtop.predictor.setup import Setup
 from hbmtop.predictor.step import step_model
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.baseline import Fit
 
 _TERMS = ("weights", "kv", "arithmetic", "prefill", "allreduce", "offload", "overhead")
 

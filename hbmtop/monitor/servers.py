@@ -1,9 +1,11 @@
 """One watched server: its reads, its setup, and its row of the frame."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
@@ -11,7 +13,6 @@ from hbmtop.collectors.http import Client, HttpError
 from hbmtop.collectors.processes import LocalServer, Processes, Usage
 from hbmtop.collectors.vllm import About, ServerReading, VllmCollector, read_about
 from hbmtop.monitor.activity import Activity, life_of
-from hbmtop.monitor.baseline import Baseline, Fit
 from hbmtop.monitor.cpu import UsageMeter
 from hbmtop.monitor.facts import ServerFacts
 from hbmtop.monitor.figures import ratio
@@ -24,6 +25,9 @@ from hbmtop.monitor.speed import WINDOW_S
 from hbmtop.monitor.target import Target
 from hbmtop.predictor.setup import setup_to_dict
 from hbmtop.predictor.step import step_model
+
+if TYPE_CHECKING:
+    from hbmtop.monitor.baseline import Baseline, Fit
 
 _TIMEOUT_S = 5.0
 _STALE_S = 4.5

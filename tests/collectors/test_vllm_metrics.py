@@ -4,6 +4,7 @@ from dataclasses import astuple
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hbmtop.collectors.vllm_metrics import parse_metrics
@@ -85,3 +86,12 @@ def test_damaged_text_gives_only_believable_numbers(edits):
         body[at : at + length] = replacement
     for engine in parse_metrics(bytes(body)).engines:
         assert all(math.isfinite(value) and value >= 0 for value in astuple(engine) if isinstance(value, int | float))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text(alphabet='a n"\\\n{},=é', min_size=1))
+def test_any_name_that_prometheus_client_writes_reads_back(name):
+    registry = CollectorRegistry()
+    Gauge("vllm:num_requests_running", "", ["model_name", "engine"], registry=registry).labels(name, "7").set(4)
+    metrics = parse_metrics(generate_latest(registry))
+    assert (metrics.model_names, metrics.engines[0].engine, metrics.engines[0].running) == ((name,), "7", 4)

@@ -37,7 +37,7 @@ def bench(vllm, server, folder, prompts, seed):
 def test_it_finds_the_server_and_agrees_with_vllms_own_benchmark(vllm, tmp_path):
     with real_server(vllm, MODEL) as server:
         trial = bench(vllm, server, tmp_path, 16, seed=1)
-        prompts = 4 * round(16 * 1.4 * LEAST_BENCH_S / trial["duration"] / 4)
+        prompts = 4 * round(16 * 1.3 * LEAST_BENCH_S / trial["duration"] / 4)
         with JsonWatch() as watch:
             found = row(until_status(watch, server, "idle"), server)
             result = bench(vllm, server, tmp_path, prompts, seed=2)

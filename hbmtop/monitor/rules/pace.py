@@ -11,7 +11,7 @@ from hbmtop.monitor.rules.views import Claim, ServerView
 
 _NO_GAPS_PCT, _SLOW_FOR_BUSY_S = 90, 8.0
 # Scrapes are not timed to the millisecond; and gaps in the load, or prompts counted in lumps, blur the roof more.
-_ROOF_MARGIN, _BLURRED_ROOF_MARGIN = 1.03, 1.5
+_ROOF_MARGIN, _BLURRED_ROOF_MARGIN, _BLURRED_FOR_BUSY_S = 1.03, 1.5, 30.0
 _TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
 _TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
 _TWINS_TRIED = 4
@@ -72,15 +72,21 @@ def _explained(view: ServerView, symptom: str, advice: str, cost: float | None) 
     return Claim(message, advice, cost, ruled_out=ruled_out, unseen=unseen)
 
 
+def _speed_over(view: ServerView, least_busy_s: float) -> float | None:
+    """Of the latest work that took this long, however long ago it began."""
+    for moment in reversed(view.scene.past):
+        earlier = moment.facts.get(view.server.url)
+        if earlier and (busy_s := view.facts.busy_s - earlier.busy_s) >= least_busy_s:
+            return (view.facts.work_s - earlier.work_s) / busy_s
+    return None
+
+
 def _borne_out(view: ServerView, threshold: float) -> bool:
     """Under light traffic one badly timed burst can fill the window, so older work must agree with it."""
     if (view.server.busy_pct or 0) >= _NO_GAPS_PCT:
         return True
-    for moment in reversed(view.scene.past):
-        earlier = moment.facts.get(view.server.url)
-        if earlier and (busy_s := view.facts.busy_s - earlier.busy_s) >= _SLOW_FOR_BUSY_S:
-            return view.facts.work_s - earlier.work_s < threshold * busy_s
-    return False
+    speed = _speed_over(view, _SLOW_FOR_BUSY_S)
+    return speed is not None and speed < threshold
 
 
 def slow(view: ServerView) -> Claim | None:
@@ -109,7 +115,12 @@ def _beats_roof(view: ServerView) -> bool:
     if server.basis != "work" or not roof or (measured := server.tokens_per_s or 0) <= _ROOF_MARGIN * roof:
         return False
     sharp = (server.busy_pct or 0) >= _NO_GAPS_PCT and not view.mostly_prompts
-    return sharp or measured > _BLURRED_ROOF_MARGIN * roof
+    if sharp or measured <= _BLURRED_ROOF_MARGIN * roof:
+        return sharp
+    if server.speed is None:
+        return True
+    # One long prompt can be counted in a window that holds little of its time, so more work must beat the roof too.
+    return measured * (_speed_over(view, _BLURRED_FOR_BUSY_S) or 0) / server.speed > _ROOF_MARGIN * roof
 
 
 def above_roof(view: ServerView) -> Claim | None:
