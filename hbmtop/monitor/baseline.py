@@ -116,7 +116,7 @@ def load_baseline(path: Path) -> Baseline:
     if values.get("kind") != _KIND:
         raise HbmtopError(f"{path} is not a baseline.", _AGAIN)
     if values.get("schema") != SCHEMA:
-        schema = str(values.get("schema"))[:20]
+        schema = repr(values.get("schema"))[:20]
         raise HbmtopError(f"{path} has schema {schema}, and this hbmtop reads schema {SCHEMA}.", "Upgrade hbmtop.")
     try:
         fits = tuple(_read_fit(entry) for entry in values["setups"])

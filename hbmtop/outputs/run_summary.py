@@ -72,6 +72,7 @@ def _table(points: Sequence[Point], columns: dict[str, Callable[[Point], str]]) 
             DASH if axis == "mem_clock" and not point.mem_clock else _cell(getattr(point, axis)) for axis in axes
         ]
         status = "" if point.status == "ok" else point.status.replace("_", " ")
+        status = ", ".join(filter(None, (status, "extrapolated" if point.extrapolated else "")))
         server = [short_name(point.url or DASH)] * replicas
         rows.append([str(point.point), *server, *settings, *(cell(point) for cell in columns.values()), status])
     return grid(rows, left=(len(rows[0]) - 1,))
