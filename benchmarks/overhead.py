@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nvitop", default=shutil.which("nvitop"), help="its console script, in any environment")
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=31)
     parser.add_argument("--only-nvitop", action="store_true", help="skip the short interval and the scaling")
     options = parser.parse_args()
     if not options.nvitop:
