@@ -5,19 +5,22 @@ BIN := $(VENV)/bin
 # The tests start hbmtop hundreds of times, and must not compile it each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-vllm
+.PHONY: demo test lint pytest test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/hbmtop --mock
 
-test: lint
+test: $(VENV)/.installed-dev
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test-vllm: $(VENV)/.installed-dev
 	@test -n "$(VLLM)" || { echo "Name a vLLM launcher: make test-vllm VLLM=/path/to/vllm"; exit 2; }
