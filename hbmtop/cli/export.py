@@ -3,12 +3,11 @@
 from contextlib import suppress
 from typing import Annotated
 
-from hbmtop.base.errors import HbmtopError
 from hbmtop.base.files import check_writable
 from hbmtop.base.text import say
 from hbmtop.cli import options
 from hbmtop.cli.flags import Option
-from hbmtop.cli.live import open_recorder, stop_on_signals
+from hbmtop.cli.live import open_recorder, running
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.session import Session
@@ -60,14 +59,9 @@ def command(
         session = Session(monitor, duration_s=duration)
         refuse_wrong_flags(session.first_frame())
         session.recorder = open_recorder(record, overwrite, rotate)
-        try:
-            with stop_on_signals(session.stop):
-                say(f"Serving {'SIMULATED readings' if mock else 'readings'} at {exporter.url}")
-                _publish(session, exporter)
-        finally:
-            session.swap_recorder(None)
-    if error := session.recording_error:
-        raise HbmtopError(f"The recording lacks some frames. {error.message}", error.hint)
+        with running(session):
+            say(f"Serving {'SIMULATED readings' if mock else 'readings'} at {exporter.url}")
+            _publish(session, exporter)
 
 
 def _publish(session: Session, exporter: Exporter) -> None:

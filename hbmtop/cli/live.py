@@ -67,20 +67,27 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(one, handler)
 
 
-def show(session: "Session", view: View, controls: Controls = Controls()) -> None:  # noqa: B008 (frozen)
+@contextmanager
+def running(session: "Session") -> Iterator[None]:
+    """A signal stops the session. At the end its recording is closed, and any gap in it is an error."""
     try:
         with stop_on_signals(session.stop):
-            if view.kind == "tui":
-                from hbmtop.tui.app import run_live
-
-                run_live(session.frames(), _with_file_actions(session, controls), ascii=view.ascii)
-            else:
-                print_frames(session.frames(), view, controls)
+            yield
     finally:
         session.stop()
         session.swap_recorder(None)
     if error := session.recording_error:
         raise HbmtopError(f"The recording lacks some frames. {error.message}", error.hint)
+
+
+def show(session: "Session", view: View, controls: Controls = Controls()) -> None:  # noqa: B008 (frozen)
+    with running(session):
+        if view.kind == "tui":
+            from hbmtop.tui.app import run_live
+
+            run_live(session.frames(), _with_file_actions(session, controls), ascii=view.ascii)
+        else:
+            print_frames(session.frames(), view, controls)
 
 
 def print_frames(frames: Iterator[Frame], view: View, controls: Controls) -> None:
