@@ -9,6 +9,13 @@ import pytest
 FAKE_NVML = Path(__file__).parent / "fake_nvml"
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A file's content is no test name: gzip writes the time into it, and parallel workers must agree on names."""
+    if isinstance(val, bytes) or (isinstance(val, str) and (len(val) > 60 or not val.isprintable())):
+        return argname
+    return None
+
+
 @pytest.fixture(autouse=True)
 def own_state(tmp_path_factory, monkeypatch):
     """No test sees what another left behind, nor the user's key."""
