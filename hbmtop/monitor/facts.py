@@ -17,6 +17,7 @@ class ServerFacts:
     unknown: tuple[HbmtopError, ...] = ()  # why there is no expected value, each with the flag that supplies it
     error: HbmtopError | None = None  # why the last scrape failed, or held no engine's metrics
     pids: frozenset[int] = frozenset()  # empty where the server's processes cannot be seen
+    stopped_pids: frozenset[int] = frozenset()  # those that a signal has stopped; a debugger's stop does not count
     flags: Mapping[str, str] = field(default_factory=dict)  # by long name without dashes; a switch is "true"
     slow_below: float | None = None  # the speed under which it is slow; tighter with a baseline
     withheld: str | None = None  # why there is no speed now
