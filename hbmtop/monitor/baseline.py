@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,10 @@ class Baseline:
         )
         if differences := _differences(nearest.setup, setup):
             raise HbmtopError(f"The baseline {self.path} is refused: {'; '.join(differences)}.", _AGAIN)
-        return nearest
+        # The step times must come back as they were saved, whichever accelerator file, vLLM or flags the prediction
+        # now stands on. Only other clocks and another draft length may change them.
+        kept = {name: getattr(nearest.setup, name) for name in ("mem_clock_mhz", "sm_clock_mhz", "draft_len")}
+        return Fit(replace(setup, **kept), nearest.marks)
 
 
 def _clocks(setup: Setup) -> tuple[float | None, float | None]:
@@ -141,11 +144,23 @@ def _read_fit(entry: Mapping[str, Any]) -> Fit:
     return Fit(setup_from_dict(entry["setup"]), tuple(sorted(marks, key=lambda mark: mark.batch)))
 
 
+@dataclass(slots=True)
+class _Watch:
+    """One server, since it started."""
+
+    stored: Mapping[str, Any]
+    setup: Setup
+    at_s: float
+    tokens: float = -1
+    meter: EngineMeter = field(default_factory=EngineMeter)
+    works: list[Work] = field(default_factory=list)  # of the window under way
+
+
 class BaselineBuilder:
     """Times the frames of a run with the meter that a later watch will use."""
 
     def __init__(self) -> None:
-        self._meters: dict[str, tuple[Any, Setup, EngineMeter, list[Work], int, float]] = {}
+        self._watches: dict[str, _Watch] = {}
         self._windows: dict[tuple[Setup, int, int], list[Work]] = {}
         self._last: Frame | None = None
 
@@ -154,26 +169,25 @@ class BaselineBuilder:
         for server in frame.servers:
             stored = (frame.meta.setups or {}).get(server.url)
             if stored is None or not server.generation_tokens:
-                self._meters.pop(server.url, None)
+                self._watches.pop(server.url, None)
             else:
                 self._add(server, stored, frame.elapsed_s - (server.age_s or 0.0))
 
     def _add(self, server: Server, stored: Mapping[str, Any], at_s: float) -> None:
-        tokens, known = server.generation_tokens or 0, self._meters.get(server.url)
-        if known is None or known[0] != stored or tokens < known[4] or at_s - known[5] > WINDOW_S:
-            known = stored, setup_from_dict(stored), EngineMeter(), [], -1, at_s
-        _, setup, meter, works, before, _ = known
-        if tokens == before:
+        tokens, watch = server.generation_tokens or 0, self._watches.get(server.url)
+        if watch is None or watch.stored != stored or tokens < watch.tokens or at_s - watch.at_s > WINDOW_S:
+            watch = self._watches[server.url] = _Watch(stored, setup_from_dict(stored), at_s)
+        if tokens == watch.tokens:
             return
-        self._meters[server.url] = stored, setup, meter, works, tokens, at_s
-        if (work := meter.add(at_s, _mean_engine(server), setup)) and work.busy_s:
-            works.append(work)
-        window = total(works)
+        watch.tokens, watch.at_s = tokens, at_s
+        if (work := watch.meter.add(at_s, _mean_engine(server), watch.setup)) and work.busy_s:
+            watch.works.append(work)
+        window = total(watch.works)
         if window.busy_s >= WINDOW_S / 2:
-            works.clear()
-            if window.later_outputs and window.context_tokens and not meter.window().withheld:
+            watch.works.clear()
+            if window.later_outputs and window.context_tokens and not watch.meter.window().withheld:
                 batch, context = window.later_outputs / window.steps, window.context_tokens / window.later_outputs
-                key = setup, round(math.log2(batch)), round(math.log(context, _CONTEXT_REACH))
+                key = watch.setup, round(math.log2(batch)), round(math.log(context, _CONTEXT_REACH))
                 self._windows.setdefault(key, []).append(window)
 
     def save(self, path: Path) -> None:
