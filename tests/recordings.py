@@ -84,6 +84,7 @@ def point(rate, **changes):
         "output_len": 512,
         "mem_clock": 2619,
         "cycles": 5,
+        "laps": 5,
         "tokens_per_s": float(rate),
         "tokens_per_s_spread": rate / 500,
         "expected_tokens_per_s": float(rate),

@@ -204,7 +204,7 @@ class Experiment:
         place = f"point {step.number} of {self._total}, {describe(case, self._axes)}: " if self.is_sweep else ""
         self._announce(f"{place}{count(case.batch, 'request')} in flight, {case.input_len} in, {case.output_len} out")
         self._since_s, self._doing = time.monotonic(), "stopped"
-        self._trial = Trial(step, stage.engines, served, self._pace)
+        self._trial = Trial(step, stage, served, self._pace)
         try:
             return self._trial.run(self._interrupted, self._servers.failure)
         finally:
@@ -220,6 +220,7 @@ class Experiment:
         self._add(step, [replace(point, replica=replica) for replica in replicas])
 
     def _add(self, step: Step, points: Sequence[Point]) -> None:
+        points = [point.rounded() for point in points]
         self._points = (*self._points, *points)
         self._left_s.pop(step.number, None)
         for point in points:

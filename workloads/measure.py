@@ -62,6 +62,7 @@ def measured(planned: Point, tally: Tally, strain: Strain, samples: Sequence[Sam
         duration_s=window.seconds,
         requests=requests,
         cycles=requests // tally.batch if window.lap_rates else 0,
+        laps=len(window.lap_rates),
         tokens_per_s=window.tokens_per_s,
         tokens_per_s_spread=window.spread,
         kv_peak_pct=max((one.kv_used_pct for one in samples if one.kv_used_pct is not None), default=None),

@@ -14,7 +14,7 @@ from hbmtop.monitor.point import Point
 from hbmtop.predictor.setup import setup_from_dict
 from hbmtop.workloads.generator import Generator
 from hbmtop.workloads.measure import Counts, GpuSample, Sample, measured
-from hbmtop.workloads.plan import Pace, Step, planned_point
+from hbmtop.workloads.plan import Pace, Stage, Step, planned_point
 from hbmtop.workloads.servers import Served, in_flight, total
 from hbmtop.workloads.tally import FEWEST_LAPS, SHORTEST_LAP_S, Tally
 
@@ -28,8 +28,8 @@ _SAMPLES_KEPT = 100_000
 
 
 class Trial:
-    def __init__(self, step: Step, engines: int, served: Sequence[Served], pace: Pace) -> None:
-        self._step, self._engines, self._served, self._pace = step, engines, served, pace
+    def __init__(self, step: Step, stage: Stage, served: Sequence[Served], pace: Pace) -> None:
+        self._step, self._stage, self._served, self._pace = step, stage, served, pace
         self._samples: list[deque[Sample]] = [deque(maxlen=_SAMPLES_KEPT) for _ in served]
         self._frames: list[Frame | None] = [None for _ in served]  # the last in which each server answered
         self._tallies: Sequence[Tally] = ()
@@ -102,7 +102,7 @@ class Trial:
 
     def _planned(self, at: int) -> Point:
         """The prediction stands on what the monitor read of the live server: its version, pool and memory clock."""
-        url, frame, step, engines = self._served[at].url, self._frames[at], self._step, self._engines
+        url, frame, step, engines = self._served[at].url, self._frames[at], self._step, self._stage.engines
         name, mem_clock = self._served[at].destination.model_name, step.case.mem_clock
         if at:  # the plan describes the first server only
             step = replace(step, setup=None)
@@ -113,8 +113,8 @@ class Trial:
             clocks = [gpu.memory_clock_mhz for gpu in frame.gpus if gpu.index in server.gpus and gpu.memory_clock_mhz]
             mem_clock = mem_clock or min(clocks, default=None)
         point = planned_point(step, engines)
-        if self._step.case.precision and self._step.setup:  # started by this run, so named as its other points are
-            point = replace(point, model=self._step.setup.model.name, kv_dtype=self._step.case.kv_dtype)
+        if started := self._stage.setup:  # by this run, so named as its other points are
+            point = replace(point, model=started.model.name, kv_dtype=self._step.case.kv_dtype)
         replica = at + 1 if len(self._served) > 1 else None
         return replace(point, url=url, replica=replica, mem_clock=mem_clock, model=point.model or name)
 

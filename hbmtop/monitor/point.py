@@ -1,8 +1,9 @@
 """The result of one point of a run: one setup under one load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from hbmtop.monitor.fields import column, required
+from hbmtop.monitor.fields import as_dict, column, required
 
 POINT_STATUSES = ("ok", "invalid", "failed", "does_not_fit")
 
@@ -31,7 +32,7 @@ class Point:
     duration_s: float | None = column("Time measured, without the warm-up")
     requests: int | None = column("Requests that finished in that time")
     tokens_per_s: float | None = column("Output tokens a second")
-    tokens_per_s_spread: float | None = column("Standard deviation of that rate between cycles of requests")
+    tokens_per_s_spread: float | None = column("Standard deviation of that rate between laps")
     expected_tokens_per_s: float | None = column("The predictor's rate for this load")
     expected_low_tokens_per_s: float | None = column("Low end of the expected range")
     expected_high_tokens_per_s: float | None = column("High end of the expected range")
@@ -53,3 +54,10 @@ class Point:
     replica: int | None = column("Which of several `--url` servers, from 1; null for a single server")
     cycles: int | None = column("Whole cycles measured; a cycle is as many finished requests as the batch")
     running_peak: int | None = column("Most requests that the server ran at once")
+    laps: int | None = column("Laps measured; a lap is one cycle, or as many as fill 2 s")
+
+    def rounded(self) -> "Point":
+        """To five significant digits, since its figures range from 1e-6 to 1e5. Settings stay as they were given."""
+        values = as_dict(self) | {"cpu_offload_gb": None}
+        short: dict[str, Any] = {name: float(f"{one:.5g}") for name, one in values.items() if isinstance(one, float)}
+        return replace(self, **short)

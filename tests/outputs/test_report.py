@@ -148,7 +148,7 @@ def test_the_mocks_hot_gpu_comes_first_and_its_work_lies_under_the_roofline(repo
         ({}, "OK", "2 points: 2 in range"),
         ({"tokens_per_s": 1600.0}, "OK", "batch 64 gave 1,600 tokens/s, expected 2,000 (80%): below the range"),
         ({"tokens_per_s": 800.0}, "SLOW", "Slow at 1 of 2 points"),
-        ({"tokens_per_s": 9000.0}, "WARN", "1 point beat the roof"),
+        ({"tokens_per_s": 9000.0}, "OK", "1 above the range"),  # valid over the roof: it speculated
         ({"status": "invalid", "tokens_per_s": 9000.0}, "PARTIAL", "Fastest: batch 16"),
         ({"status": "does_not_fit", "tokens_per_s": None}, "OK", "1 in range, 1 did not fit"),
     ],
@@ -163,6 +163,12 @@ def test_a_sweep_is_judged_by_its_valid_points(report, changes, label, words):
 def test_only_a_critical_finding_comes_before_a_sweeps_result(report, severity, labels):
     found = report(sweep([point(500)], findings=(Finding("kv_full", severity, url=URL),)))
     assert [verdict.label for verdict in found.verdicts] == labels
+
+
+def test_a_sweep_that_was_stopped_is_not_called_ok(report):
+    asked = replace(META, run={"tp": [2, 4], "batch": [16, 64, 256]})
+    (verdict,) = report(sweep([point(500, batch=16), point(900)], meta=asked)).verdicts
+    assert (verdict.label, verdict.details[1]) == ("PARTIAL", "The sweep was stopped with 4 points left.")
 
 
 def test_a_sweep_with_no_valid_point_gives_the_reason(report):
@@ -237,7 +243,8 @@ def test_simulated_and_measured_points_never_meet_in_one_choice(report):
         (point(1100), "FASTER"),
         (point(900), "SLOWER"),
         (point(900, tokens_per_s_spread=150.0), "SAME"),
-        (point(900, tokens_per_s_spread=None, cycles=1), "UNKNOWN"),
+        (point(900, tokens_per_s_spread=50.0, cycles=60, laps=3), "SAME"),  # the spread is between laps
+        (point(900, tokens_per_s_spread=None, cycles=1, laps=1), "UNKNOWN"),
         (point(900, batch=8), "UNKNOWN"),
         (point(900, status="invalid"), "UNKNOWN"),
     ],

@@ -81,7 +81,13 @@ def test_two_long_laps_are_enough():
 
 
 def test_short_cycles_are_joined_into_laps():
-    assert point_of(waves([0.25] * 16, decode_s=0.25)).cycles == 12
+    point = point_of(waves([0.25] * 16, decode_s=0.25))
+    assert (point.cycles, point.laps) == (12, 3)
+
+
+def test_figures_are_rounded_and_settings_are_not():
+    point = Point(1, cpu_offload_gb=10.123456, tokens_per_s=1234.56789, energy_delay_j_s=1.23456789e-6).rounded()
+    assert (point.cpu_offload_gb, point.tokens_per_s, point.energy_delay_j_s) == (10.123456, 1234.6, 1.2346e-6)
 
 
 def test_percentiles_are_numpys():

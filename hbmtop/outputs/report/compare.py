@@ -96,7 +96,7 @@ def _setup(digest: Digest, history: History) -> dict[str, object]:
 
 def _of_point(point: Point) -> Sample:
     spread = point.tokens_per_s_spread
-    return Sample(point.tokens_per_s or 0.0, None if spread is None else spread**2, max(1, point.cycles or 1))
+    return Sample(point.tokens_per_s or 0.0, None if spread is None else spread**2, point.laps or 1)
 
 
 def _of_points(*recordings: list[Point]) -> Comparison:

@@ -40,7 +40,7 @@ def verdict_of_comparison(comparison: Comparison, changed: Sequence[str], mixed:
             "UNKNOWN",
             None,
             None,
-            f"B differs from A by {_extent(changes)} {basis}, with too few cycles to know the noise",
+            f"B differs from A by {_extent(changes)} {basis}, with too few laps to know the noise",
             tuple(details),
         )
     if readings["faster"] and readings["slower"]:

@@ -1,6 +1,7 @@
 """The verdicts on one recording: on each server that was watched, or on a run's points."""
 
 from collections.abc import Sequence
+from math import prod
 
 from hbmtop.base.units import count, duration, percent, rate
 from hbmtop.monitor.codes import is_cause, rank
@@ -8,6 +9,7 @@ from hbmtop.outputs.report.digest import Digest, Episode, History, recurring
 from hbmtop.outputs.report.sweep_verdicts import verdict_of_points
 from hbmtop.outputs.report.wording import DETAILS, clock, more, place
 from hbmtop.outputs.verdict import Verdict, sentence
+from hbmtop.workloads.grid import AXES
 
 _ALARMS = {"down": "critical", "stalled": "critical", "kv_full": "warning", "slow": "warning", "stale": "warning"}
 _LABELS = {"critical": "CRIT", "warning": "WARN"}
@@ -18,7 +20,7 @@ def verdicts_of(digest: Digest) -> list[Verdict]:
     """Worst first. In a run, servers are started and stopped on purpose, so its points speak for them."""
     alarms = [episode for episode in digest.episodes if episode.finding.severity != "info"]
     if digest.points:
-        found, others = [verdict_of_points(digest.points)], alarms
+        found, others = [verdict_of_points(digest.points, _not_run(digest))], alarms
     else:
         found = [
             _of_server(one, [each for each in alarms if each.finding.url == one.server.url]) for one in digest.histories
@@ -37,6 +39,11 @@ def verdicts_of(digest: Digest) -> list[Verdict]:
     if digest.points and found[-1].severity != "critical":
         return found  # a sweep fills the KV pool on purpose, and its result is what was asked for
     return sorted(found, key=lambda verdict: -max(0, rank(verdict.severity)))
+
+
+def _not_run(digest: Digest) -> int:
+    lists = ((digest.metas[-1].row.run or {}).get(axis) for axis in AXES)
+    return prod(len(one) for one in lists if isinstance(one, list)) - len({point.point for point in digest.points})
 
 
 def _telling(episodes: Sequence[Episode]) -> list[str]:

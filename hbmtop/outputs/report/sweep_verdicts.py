@@ -26,9 +26,7 @@ def standing(point: Point) -> str:
     """How a point compares with the prediction, or why it does not count."""
     if point.status != "ok":
         return _NOT_MEASURED[point.status]
-    measured, expected, speed = point.tokens_per_s or 0, point.expected_tokens_per_s, speed_of(point)
-    if point.roof_tokens_per_s and measured > point.roof_tokens_per_s:
-        return "above the roof"
+    expected, speed = point.expected_tokens_per_s, speed_of(point)
     if speed is None or not expected:
         return "not judged"
     low, high = (
@@ -39,13 +37,14 @@ def standing(point: Point) -> str:
     return "below the range" if speed < low else "above the range" if speed > high else "in range"
 
 
-def verdict_of_points(points: Sequence[Point]) -> Verdict:
+def verdict_of_points(points: Sequence[Point], not_run: int) -> Verdict:
     names = varying(points) or list(LOAD)
     standings = Counter(map(standing, points))
     valid = [point for point in points if point.status == "ok" and point.tokens_per_s is not None]
     judged = sorted((point for point in valid if speed_of(point) is not None), key=lambda point: speed_of(point) or 0)
     tally = ", ".join(f"{amount:,} {word}" for word, amount in standings.most_common())
     details = [f"{count(len(points), 'point')}: {tally}."]
+    details += [f"The sweep was stopped with {count(not_run, 'point')} left."] * (not_run > 0)
     if not valid:
         reasons = list(dict.fromkeys(point.reason for point in points if point.reason))[:DETAILS]
         return Verdict("NO RESULT", "warning", None, "No point gave a valid measurement", (*details, *reasons))
@@ -53,34 +52,19 @@ def verdict_of_points(points: Sequence[Point]) -> Verdict:
     details += [f"{_point_line(point, names)}: {standing(point)}." for point in short[:DETAILS]]
     details += more(len(short) - DETAILS, "in the table of points")
     details.append(f"Fastest: {_point_line(max(valid, key=lambda point: point.tokens_per_s or 0), names)}.")
-    if standings["above the roof"]:
-        headline = f"{count(standings['above the roof'], 'point')} beat the roof, so the setup given must be wrong"
-        return Verdict("WARN", "warning", None, headline, tuple(details))
     if not judged:
         return Verdict("UNKNOWN", None, None, "Measured, with no expected value to judge by", tuple(details))
     typical = f"{percent(median(speed_of(point) or 0 for point in judged))} of expected at the median"
-    if standings["slow"]:
-        return Verdict(
-            "SLOW",
-            "warning",
-            None,
-            f"Slow at {standings['slow']:,} of {count(len(judged), 'point')}; {typical}",
-            tuple(details),
-        )
-    # One healthy point in ten falls under an 80% range, so a few there are no sign of a fault.
-    if 2 * len(short) > len(judged):
-        return Verdict(
-            "LOW",
-            "info",
-            None,
-            f"Below the expected range, but not by enough to call it slow: {typical}",
-            tuple(details),
-        )
-    if standings["failed"] or standings["invalid"]:
-        return Verdict(
-            "PARTIAL", "info", None, f"As fast as it should be where the points are valid: {typical}", tuple(details)
-        )
-    return Verdict("OK", None, None, f"As fast as it should be: {typical}", tuple(details))
+    severity: str | None
+    if slow := standings["slow"]:
+        label, severity, headline = "SLOW", "warning", f"Slow at {slow:,} of {count(len(judged), 'point')};"
+    elif 2 * len(short) > len(judged):  # one healthy point in ten falls under an 80% range, so a few are no fault
+        label, severity, headline = "LOW", "info", "Below the expected range, but not by enough to call it slow:"
+    elif standings["failed"] or standings["invalid"] or not_run > 0:
+        label, severity, headline = "PARTIAL", "info", "As fast as it should be where it was measured:"
+    else:
+        label, severity, headline = "OK", None, "As fast as it should be:"
+    return Verdict(label, severity, None, f"{headline} {typical}", tuple(details))
 
 
 def _point_line(point: Point, names: Sequence[str]) -> str:

@@ -22,7 +22,7 @@ from hbmtop.workloads.results import CLOCKS, LENGTHS, EnergyChoice, capacities
 _MOST_ROWS = 500
 _MOST_FINDINGS = 60
 _MOST_SPELLS = 4
-_TONES = {"slow": "warning", "slower": "warning", "above the roof": "warning", "failed": "warning", "faster": "good"}
+_TONES = {"slow": "warning", "slower": "warning", "failed": "warning", "faster": "good"}
 
 
 class Row(NamedTuple):
@@ -145,7 +145,7 @@ def points_table(digest: Digest) -> Table:
         "J a token",
         "Result",
     )
-    note = "± is the standard deviation between cycles of requests."
+    note = "± is the standard deviation between laps of whole cycles of requests."
     note += " * is far from every public measurement." * any(point.extrapolated for point in digest.points)
     rows = [_point_row(point, names) for point in digest.points[:_MOST_ROWS]]
     return Table(digest.titled("Points"), headings, "wrrrrrrrrrl", rows, note + _first(digest.points, _MOST_ROWS))
