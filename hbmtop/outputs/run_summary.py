@@ -13,8 +13,9 @@ from hbmtop.outputs.grid import grid
 from hbmtop.workloads.grid import AXES, CLOCK_AXES, describe, flag
 from hbmtop.workloads.results import Capacity, EnergyChoice, capacities, least_energy
 
-_WIDTH = 100
+_WIDTH = 80
 _HEADLINE = ("tokens_per_s", "expected_tokens_per_s", "roof_tokens_per_s", "ttft_ms", "tpot_ms", "joules_per_token")
+_NO_RATE = {"does_not_fit": "no fit", "failed": "failed"}
 _HEADINGS = {
     "precision": "precision",
     "kv_dtype": "KV",
@@ -39,15 +40,27 @@ def _share(point: Point) -> str:
     return f"{measured / expected:.0%}" if measured and expected and point.cycles else DASH
 
 
-_MEASURED: dict[str, Callable[[Point], str]] = {
-    "tokens/s": lambda point: rate(point.tokens_per_s),
+def _measured(point: Point) -> str:
+    return _NO_RATE.get(point.status) or "!" * (point.status == "invalid") + rate(point.tokens_per_s)
+
+
+def _expected(point: Point) -> str:
+    return "*" * bool(point.extrapolated and point.expected_tokens_per_s) + rate(point.expected_tokens_per_s)
+
+
+_Columns = dict[str, Callable[[Point], str]]
+_RATES: _Columns = {
+    "tokens/s": _measured,
     "+-": lambda point: rate(point.tokens_per_s_spread),
-    "expected": lambda point: rate(point.expected_tokens_per_s),
+    "expected": _expected,
     "ratio": _share,
     "roof": lambda point: rate(point.roof_tokens_per_s),
+}
+_COSTS: _Columns = {
     "TTFT ms": lambda point: rate(point.ttft_ms),
     "ms/token": lambda point: rate(point.tpot_ms),
     "KV %": lambda point: number(point.kv_peak_pct),
+    "W": lambda point: number(point.power_w),
     "J/token": lambda point: _figures(point.joules_per_token),
 }
 
@@ -64,22 +77,38 @@ def _cell(value: object) -> str:
     return "auto" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _table(points: Sequence[Point], columns: dict[str, Callable[[Point], str]]) -> list[str]:
-    axes, replicas = _varying(points), any(point.replica for point in points)
-    rows = [["point", *["server"] * replicas, *(_HEADINGS[axis] for axis in axes), *columns, ""]]
-    for point in points:
-        settings = [
-            DASH if axis == "mem_clock" and not point.mem_clock else _cell(getattr(point, axis)) for axis in axes
-        ]
-        status = "" if point.status == "ok" else point.status.replace("_", " ")
-        status = ", ".join(filter(None, (status, "extrapolated" if point.extrapolated else "")))
-        server = [short_name(point.url or DASH)] * replicas
-        rows.append([str(point.point), *server, *settings, *(cell(point) for cell in columns.values()), status])
-    return grid(rows, left=(len(rows[0]) - 1,))
+def _setting(axis: str) -> Callable[[Point], str]:
+    return lambda point: DASH if axis == "mem_clock" and not point.mem_clock else _cell(getattr(point, axis))
 
 
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(inert(text), _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+def _table(points: Sequence[Point], columns: Sequence[tuple[str, Callable[[Point], str]]]) -> list[str]:
+    keys: _Columns = {"point": lambda point: str(point.point)}
+    if any(point.replica for point in points):
+        keys["server"] = lambda point: short_name(point.url or DASH)
+    headings, cells = zip(*keys.items(), *columns, strict=True)
+    return grid([headings, *([cell(point) for cell in cells] for point in points)])
+
+
+def _tables(points: Sequence[Point], first: _Columns, second: _Columns) -> list[str]:
+    """One table if it fits the width; else the columns from `second` on, and any more that must, stand below."""
+    columns = [*((_HEADINGS[axis], _setting(axis)) for axis in _varying(points)), *first.items(), *second.items()]
+    for cut in (len(columns), *range(len(columns) - len(second), 0, -1)):
+        lines = _table(points, columns[:cut])
+        if len(lines[0]) <= _WIDTH:
+            break
+    ran = [point for point in points if point.status not in _NO_RATE]
+    return [*lines, "", *_table(ran, columns[cut:])] if ran and columns[cut:] else lines
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        inert(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _reasons(points: Sequence[Point]) -> list[str]:
@@ -88,10 +117,11 @@ def _reasons(points: Sequence[Point]) -> list[str]:
         if point.status != "ok":
             place = f" on {short_name(point.url)}" if point.replica and point.url else ""
             alike.setdefault((point.status, point.reason), []).append(f"{point.point}{place}")
-    lines = []
+    extrapolated = any(point.extrapolated and point.expected_tokens_per_s for point in points)
+    lines = ["* Extrapolated: far from every public measurement."] * extrapolated
     for (status, reason), numbers in alike.items():
         which = f"point{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
-        lines += _wrapped(f"{status.replace('_', ' ').capitalize()} ({which}): {reason}")
+        lines += _wrapped(f"{'! ' * (status == 'invalid')}{status.replace('_', ' ').capitalize()} ({which}): {reason}")
     return lines
 
 
@@ -115,13 +145,10 @@ def _one_point(point: Point) -> list[str]:
     if point.expected_tokens_per_s:
         ends = f"{rate(point.expected_low_tokens_per_s)} to {rate(point.expected_high_tokens_per_s)}"
         expected = f"{rate(point.expected_tokens_per_s)} tokens/s ({ends}{', extrapolated' * bool(point.extrapolated)})"
-        expected += f"; measured is {_share(point)} of it" if point.cycles else ""
+        measured += f", {_share(point)} of expected" if point.cycles else ""
     if point.joules_per_token:
         source = "the energy counter" if point.energy_source == "counter" else "power readings"
-        energy = (
-            f"{_figures(point.joules_per_token)} J a token at {number(point.power_w)} W, from {source}; "
-            f"energy-delay {_figures(point.energy_delay_j_s)} J s"
-        )
+        energy = f"{_figures(point.joules_per_token)} J a token at {number(point.power_w)} W, from {source}"
     preemptions = "" if point.preemptions is None else f", {count(point.preemptions, 'preemption')}"
     rows = [
         ["measured", measured],
@@ -131,6 +158,7 @@ def _one_point(point: Point) -> list[str]:
         ["time per token", _latency(point.tpot_ms, point.tpot_p50_ms, point.tpot_p99_ms)],
         ["peak KV use", number(point.kv_peak_pct, 0, "%") + preemptions],
         ["energy", energy],
+        ["energy-delay", f"{_figures(point.energy_delay_j_s)} J s" if point.energy_delay_j_s else DASH],
     ]
     lines = [f"  {line}" for line in grid(rows, left=(0, 1))]
     return lines if point.status == "ok" else [*lines, *_wrapped(f"{point.status.capitalize()}: {point.reason}")]
@@ -142,14 +170,14 @@ def _where(point: Point, axes: Sequence[str]) -> str:
     return f"{label}: " if label else ""
 
 
-def _capacity_line(capacity: Capacity, varying: Sequence[str]) -> str:
+def _capacity_lines(capacity: Capacity, varying: Sequence[str]) -> list[str]:
     where = _where(capacity.example, [axis for axis in varying if axis not in (*CLOCK_AXES, "batch")])
     over = f" ({capacity.first_over:,} overflowed the pool)" if capacity.first_over else ""
     largest = f"{capacity.largest_batch:,}" if capacity.largest_batch else "none"
-    return f"  {where}{largest}{over}; predicted clients: {number(capacity.example.max_requests)}"
+    return _wrapped(f"{where}{largest}{over}; predicted clients: {number(capacity.example.max_requests)}", "  ")
 
 
-def _energy_line(choice: EnergyChoice, varying: Sequence[str]) -> str:
+def _energy_lines(choice: EnergyChoice, varying: Sequence[str]) -> list[str]:
     chosen, fastest = choice.chosen, choice.fastest
     clocks = tuple(axis for axis in CLOCK_AXES if axis in varying)
     where = _where(chosen, [axis for axis in varying if axis not in CLOCK_AXES])
@@ -159,21 +187,22 @@ def _energy_line(choice: EnergyChoice, varying: Sequence[str]) -> str:
             f"{choice.energy_saved_pct:.1f}% less energy and {choice.slowdown_pct:.1f}% slower "
             f"than at {describe(fastest, clocks)}"
         )
-    return f"  {where}{describe(chosen, clocks)}, {_figures(chosen.joules_per_token)} J a token; {versus}"
+    return _wrapped(f"{where}{describe(chosen, clocks)}, {_figures(chosen.joules_per_token)} J a token; {versus}", "  ")
 
 
 def render_summary(points: Sequence[Point], max_slowdown_pct: float, *, simulated: bool) -> str:
     if not points:
         return "No point was measured."
     lines, varying = _title(points, simulated), _varying(points)
-    lines += _one_point(points[0]) if len(points) == 1 else [*_table(points, _MEASURED), *_reasons(points)]
+    lines += _one_point(points[0]) if len(points) == 1 else [*_tables(points, _RATES, _COSTS), *_reasons(points)]
     if found := capacities(points):
-        lines += ["", "Largest batch served without preemption:", *(_capacity_line(one, varying) for one in found)]
+        lines += ["", "Largest batch served without preemption:"]
+        lines += [line for one in found for line in _capacity_lines(one, varying)]
     if choices := least_energy(points, max_slowdown_pct):
         lines += ["", f"Least energy within a slowdown of {max_slowdown_pct:g}%:"]
-        lines += [_energy_line(choice, varying) for choice in choices]
+        lines += [line for choice in choices for line in _energy_lines(choice, varying)]
     elif set(varying) & set(CLOCK_AXES):
-        lines += ["", "No setting of least energy: it takes two valid points of one load, with energy readings."]
+        lines += ["", "No setting of least energy: no load has two valid points with energy readings."]
     return "\n".join(map(inert, lines))
 
 
@@ -187,13 +216,13 @@ def render_plan(points: Sequence[Point], times_s: Sequence[float | None], *, sim
         sweep = _wrapped(f"Sweep: {' '.join(swept)} ({count(len(points), 'point')})") if swept else []
         return "\n".join([*_title(points, simulated), *sweep])
     time_of = {point.point: time_s for point, time_s in zip(points, times_s, strict=True)}
-    columns: dict[str, Callable[[Point], str]] = {
-        "expected": _MEASURED["expected"],
-        "roof": _MEASURED["roof"],
+    columns: _Columns = {
+        "expected": lambda point: _NO_RATE.get(point.status) or _expected(point),
+        "roof": _RATES["roof"],
         "clients": lambda point: number(point.max_requests),
         "time": lambda point: duration(time_of[point.point] or None),
     }
-    return "\n".join(map(inert, [*_title(points, simulated), *_table(points, columns), *_reasons(points)]))
+    return "\n".join(map(inert, [*_title(points, simulated), *_tables(points, columns, {}), *_reasons(points)]))
 
 
 def summary_dict(points: Sequence[Point], max_slowdown_pct: float) -> dict[str, Any]:
@@ -218,8 +247,8 @@ def summary_dict(points: Sequence[Point], max_slowdown_pct: float) -> dict[str, 
                 "replica": choice.chosen.replica,
                 **{axis: getattr(choice.chosen, axis) for axis in CLOCK_AXES},
                 "fastest_point": choice.fastest.point,
-                "slowdown_pct": choice.slowdown_pct,
-                "energy_saved_pct": choice.energy_saved_pct,
+                "slowdown_pct": round(choice.slowdown_pct, 2),
+                "energy_saved_pct": round(choice.energy_saved_pct, 2),
             }
             for choice in least_energy(points, max_slowdown_pct)
         ],

@@ -24,7 +24,7 @@ POINT = Point(
 
 def test_one_point_gives_the_three_rates_the_latencies_and_the_energy():
     text = render_summary([POINT], 5, simulated=False)
-    for part in ("800 tokens/s", "1,000 tokens/s", "80% of it", "2,000 tokens/s", "350 ms", "19.5 ms", "2.50 J"):
+    for part in ("800 tokens/s", "1,000 tokens/s", "80% of expected", "2,000 tokens/s", "350 ms", "19.5 ms", "2.50 J"):
         assert part in text
     assert "SIMULATED" not in text
 
@@ -38,12 +38,25 @@ def test_a_part_cycle_is_not_compared_with_the_prediction_for_whole_ones():
 def test_a_sweep_has_a_column_for_what_varies_and_dashes_where_nothing_ran():
     points = [POINT, replace(POINT, point=2, batch=1024, preemptions=9)]
     points += [Point(3, "does_not_fit", "No room.", model="llama", precision="fp16", tp=4, batch=4096)]
-    title, head, _, _, misfit, reason, *rest = render_summary(points, 5, simulated=True).splitlines()
+    title, head, _, _, misfit, _, costs, _, second, reason, *rest = render_summary(
+        points, 5, simulated=True
+    ).splitlines()
     assert title == "SIMULATED: llama: fp16, TP 4"
     assert head.split()[:3] == ["point", "batch", "tokens/s"]
-    assert misfit.split() == ["3", "4096", *"-" * 9, "does", "not", "fit"]
+    assert misfit.split() == ["3", "4096", "no", "fit", *"-" * 4]
+    assert (costs.split()[:2], second.split()) == (["point", "TTFT"], ["2", "350", "19.5", "-", "-", "2.50"])
     assert reason == "Does not fit (point 3): No room."
     assert rest[-1] == "  16 (1,024 overflowed the pool); predicted clients: 540"
+
+
+def test_a_wide_sweep_keeps_to_80_columns_and_marks_what_is_invalid_or_extrapolated():
+    other = {"precision": "int4", "tp": 8, "cpu_offload_gb": 40.0, "sm_clock": 1200, "output_len": 1536, "batch": 256}
+    wide = replace(POINT, point=2, status="invalid", reason="Why. " * 40, extrapolated=True, **other)
+    lines = render_summary([POINT, wide], 5, simulated=False).splitlines()
+    assert max(map(len, lines)) <= 80
+    cells = " ".join(line.removeprefix("    2") for line in lines if line.startswith("    2 "))
+    assert " ".join(cells.split()) == "int4 8 40 1200 1536 256 !800 - *1,000 80% 2,000 350 19.5 - - 2.50"
+    assert [line[:9] for line in lines if line.startswith(("*", "!"))] == ["* Extrapo", "! Invalid"]
 
 
 def test_the_setting_of_least_energy_is_named_with_its_cost():
@@ -51,8 +64,8 @@ def test_the_setting_of_least_energy_is_named_with_its_cost():
         replace(POINT, sm_clock=1980),
         replace(POINT, point=2, sm_clock=1200, tokens_per_s=776.0, joules_per_token=2.0),
     ]
-    line = "  SM 1200 MHz, 2.00 J a token; 20.0% less energy and 3.0% slower than at SM 1980 MHz"
-    assert render_summary(points, 5, simulated=False).splitlines()[-1] == line
+    line = "SM 1200 MHz, 2.00 J a token; 20.0% less energy and 3.0% slower than at SM 1980 MHz"
+    assert " ".join(render_summary(points, 5, simulated=False).split()).endswith(line)
     assert [summary_dict(points, limit)["least_energy"][0]["sm_clock"] for limit in (5, 1)] == [1200, 1980]
 
 
