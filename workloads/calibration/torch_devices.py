@@ -50,7 +50,7 @@ def find_devices() -> list[Device]:
 def _kernel_errors() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # torch's errors for no memory, no kernel and a CUDA fault all derive from it
+    except (RuntimeError, ValueError) as error:  # no memory, no kernel, a CUDA fault; a shape that a kernel refuses
         raise KernelError(str(error).partition("\n")[0][:200]) from None
 
 
