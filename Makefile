@@ -13,7 +13,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
+# One process compiles the tests and all that they import, which the four workers would otherwise each do.
 pytest: $(VENV)/.installed-dev
+	$(BIN)/pytest --collect-only -qqq --no-summary >/dev/null || true
 	$(BIN)/pytest -q -n 4
 
 lint: $(VENV)/.installed-dev
@@ -29,10 +31,17 @@ test-vllm: $(VENV)/.installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e .
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install -q uv
+
+# uv takes a tenth of pip's time. It does not read pip's settings, such as a mirror, so pip stands behind it.
+install = $(BIN)/uv pip install -q --python $(VENV) -c constraints.txt -e $(1) \
+	|| $(BIN)/pip install -q --no-compile -c constraints.txt -e $(1)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.)
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,'.[dev]')
 	touch $@
