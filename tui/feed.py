@@ -11,12 +11,12 @@ _BACKLOG = 300  # items kept for a terminal that has stopped reading, such as a 
 
 
 class Feed(Generic[Item]):
-    def __init__(self, items: Iterator[Item]) -> None:
+    def __init__(self, items: Iterator[Item], backlog: int = _BACKLOG) -> None:
         self.ended = False
         self.error: BaseException | None = None
         self._begun = threading.Event()
         self.wake: Callable[[], None] = self._begun.set
-        self._waiting: deque[Item] = deque(maxlen=_BACKLOG)
+        self._waiting: deque[Item] = deque(maxlen=backlog)
         self._closed = False
         threading.Thread(target=self._pull, args=(items,), name="hbmtop-feed", daemon=True).start()
 

@@ -1,6 +1,8 @@
 """`hbmtop --prometheus URL`: the fleet."""
 
+import gc
 import os
+import sys
 
 from hbmtop.cli.live import View, stop_on_signals
 from hbmtop.monitor.fleet import FleetReader
@@ -10,6 +12,7 @@ from hbmtop.monitor.fleet_session import FleetSession
 from hbmtop.outputs.fleet import json_line, plain
 
 _INTERVAL_S = 5.0
+_BACKLOG = 8  # updates kept for a frozen terminal; each holds the whole fleet
 
 
 def watch_fleet(
@@ -18,6 +21,8 @@ def watch_fleet(
     prometheus, _ = connect(url, os.environ)
     reader = FleetReader(prometheus, table_only=view.kind != "json")
     session = FleetSession(reader, interval_s or _INTERVAL_S, 0 if once else duration_s)
+    # A large refresh makes many short-lived objects, and looking for cycles among them took a sixth of its time.
+    gc.set_threshold(200_000)
     try:
         with stop_on_signals(session.stop):
             if view.kind == "tui":
@@ -33,7 +38,8 @@ def _show(session: FleetSession, filter: str, ascii: bool) -> None:
     from hbmtop.tui.feed import Feed
     from hbmtop.tui.fleet import FleetViewer
 
-    run_feed(FleetViewer(session.open, filter), Feed(session.updates()), ascii)
+    sys.setswitchinterval(0.001)  # a key's answer crosses three threads, and each waits this long for a refresh
+    run_feed(FleetViewer(session.open, filter), Feed(session.updates(), _BACKLOG), ascii)
 
 
 def _print(session: FleetSession, filter: str, json: bool) -> None:

@@ -54,12 +54,14 @@ class FleetReader:
     def __init__(self, prometheus: Prometheus, *, table_only: bool = False) -> None:
         self._prometheus = prometheus
         readings = _READINGS[:_TABLE_GROUPS] if table_only else _READINGS
-        self._queries = (_SCRAPED, _SEEN, _DOWN, _STATUS, _TEXTS, *readings)
+        self._queries = (_SCRAPED, _DOWN, _STATUS, _TEXTS, *readings)
+        self._knows_the_past = False  # the last hour is a costly query, so one whole answer to it is enough
         self._last: dict[Target, tuple[Frame, float | None]] = {}  # with the time of its readings
 
     def read(self) -> Fleet:
         now_s = self._prometheus.now()
-        scraped, seen, down, *rest = (self._prometheus.query(query, now_s) for query in self._queries)
+        seen = [] if self._knows_the_past else self._prometheus.query(_SEEN, now_s)
+        scraped, down, *rest = (self._prometheus.query(query, now_s) for query in self._queries)
         scraped_s = {_target(labels): value for labels, _, value in scraped}
         live = {}
         for target, samples in _by_box(scraped_s, chain(*rest)).items():
@@ -69,7 +71,9 @@ class FleetReader:
                 live[target] = Box(target, frame, max(0.0, now_s - scraped_s[target]))
         self._remember_silent(seen, down, now_s)
         self._forget_relabelled(live)
-        return self._fleet(live, now_s, NOT_SCRAPED)
+        fleet = self._fleet(live, now_s, NOT_SCRAPED)
+        self._knows_the_past |= not fleet.warnings
+        return fleet
 
     def failed(self, error: str, now_s: float) -> Fleet:
         return replace(self._fleet({}, now_s, NO_PROMETHEUS), error=error)

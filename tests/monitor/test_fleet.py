@@ -19,6 +19,7 @@ class PaperPrometheus:
 
     def __init__(self, *targets):
         self.targets, self.scraped_s, self.now_s, self.error, self.queries = list(targets), 995.0, 1000.0, None, 0
+        self.silent, self.warnings = [], ()
 
     def now(self):
         if self.error:
@@ -26,12 +27,14 @@ class PaperPrometheus:
         return self.now_s
 
     def take_warnings(self):
-        return ()
+        return self.warnings
 
     def query(self, expression, at_s):
         self.queries += 1
         if expression.startswith("timestamp"):
             return [Sample(target, at_s, self.scraped_s) for target in self.targets]
+        if expression.startswith("last_over_time"):
+            return [Sample(target, at_s, 400.0) for target in self.silent]
         if "hbmtop_server_status" in expression or "hbmtop_.+" in expression:
             return [
                 Sample(one.labels | target, self.scraped_s, one.value) for target in self.targets for one in SAMPLES
@@ -56,6 +59,17 @@ def test_a_box_that_prometheus_has_forgotten_stays_in_view_without_its_figures()
     prometheus.targets, prometheus.now_s = [], 9995.0
     (row,) = reader.read().rows
     assert (row.status, row.box.age_s, row.server.model, row.server.tokens_per_s) == ("stale", 9000, "model", None)
+
+
+def test_the_last_hour_is_asked_for_until_one_answer_is_whole():
+    prometheus = PaperPrometheus()
+    reader = FleetReader(prometheus)
+    prometheus.warnings = ("a store is away",)
+    assert statuses(reader.read()) == []
+    prometheus.warnings, prometheus.silent = (), [{"instance": "a"}]
+    assert [(row.instance, row.box.age_s) for row in reader.read().rows] == [("a", 600)]
+    prometheus.silent = [{"instance": "b"}]
+    assert statuses(reader.read()) == [("a", "stale")]
 
 
 def test_samples_that_prometheus_still_serves_are_stale_when_old():
