@@ -32,7 +32,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(BIN)/uv: | $(BIN)/pip
-	$(BIN)/pip install -q uv
+	$(BIN)/pip install -q -c constraints.txt uv
 
 # uv takes a tenth of pip's time. It does not read pip's settings, such as a mirror, so pip stands behind it.
 install = $(BIN)/uv pip install -q --python $(VENV) -c constraints.txt -e $(1) \
