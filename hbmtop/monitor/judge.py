@@ -10,7 +10,7 @@ from hbmtop.monitor.facts import Facts, ServerFacts
 from hbmtop.monitor.frame import Event, Finding, Frame, Server
 from hbmtop.monitor.rules.claims import Claimed, claims
 from hbmtop.monitor.rules.hardware import xid_event
-from hbmtop.monitor.rules.views import NOT_ANSWERING, Moment
+from hbmtop.monitor.rules.views import NOT_ANSWERING, Moment, without_fine
 
 _EARLY_S = 0.25  # a tick may come a little before its time
 _DENSE_EVERY_S, _DENSE_FOR_S, _SPARSE_EVERY_S, _MOMENTS_KEPT = 0.7, 32.0, 30.0, 64
@@ -51,7 +51,7 @@ class Judge:
         self._last: Moment | None = None
         self._holds: dict[tuple[_Key, str], _Hold] = {}  # one for each severity, so that it cannot flicker either
         self._standing: dict[_Key, Finding] = {}
-        self._statuses: dict[str, str] = {}
+        self._statuses: dict[str, str] = {}  # as the events have told them
         self._judged_s: dict[str, float] = {}  # when each server last had a speed
 
     def judge(self, frame: Frame, facts: Facts) -> Frame:
@@ -69,7 +69,12 @@ class Judge:
             for one in frame.servers
         }
         events = (*self._happenings(frame, facts), *_changes(self._standing, standing), *self._moves(statuses))
-        self._standing, self._statuses = standing, statuses
+        self._standing = standing
+        # A fault is suspected before it is raised, and its event should name the status from before that.
+        self._statuses = {
+            url: "ok" if status == "unknown" and self._statuses.get(url) == "ok" else status
+            for url, status in statuses.items()
+        }
         self._remember(frame, facts)
         return replace(
             frame,
@@ -114,7 +119,12 @@ class Judge:
             if hold.raised and (key not in raised or rank(severity) > rank(raised[key].severity)):
                 raised[key] = hold.finding
         hidden = {(other, subject) for code, subject in raised for other in _HIDES.get(code, ())}
-        return {key: finding for key, finding in raised.items() if key not in hidden}
+        alarmed = {one.url for one in raised.values() if one.severity != "info"}
+        return {  # a note outlives its rule, and with it would its word that the box is fine
+            key: replace(one, message=without_fine(one.message)) if one.url in alarmed else one
+            for key, one in raised.items()
+            if key not in hidden
+        }
 
     def _status(self, server: Server, facts: ServerFacts, codes: set[str], frame: Frame) -> str:
         if server.status in NOT_ANSWERING:
@@ -122,7 +132,7 @@ class Judge:
         for code, status in _STATUS_OF_CODE.items():
             if code in codes:
                 return status
-        if server.running == 0 and not server.waiting and not server.tokens_per_s:
+        if server.running == 0 and not (server.waiting or server.tokens_per_s or server.prompt_tokens_per_s):
             return "idle"
         doubted = (("slow", server.url), "warning") in self._holds or max(facts.quiet_s, default=0) >= _SUSPECT_QUIET_S
         if doubted or "above_roof" in codes or facts.unknown or server.tokens_per_s is None:

@@ -90,6 +90,7 @@ class EngineMeter:
         self._recent_lengths: deque[float] = deque(maxlen=10)  # the mean prompt of each reading that had one
         self._attended_sum = 0.0  # over the prompt tokens of the open interval
         self._lacks: str | None = None
+        self._joined_s: float | None = None  # when the meter began, until its first prompt is counted
 
     def add(self, at_s: float, engine: EngineReading, setup: Setup | None) -> Work | None:
         """Take a reading, and return the work of the interval that it closes, if that counts."""
@@ -107,7 +108,7 @@ class EngineMeter:
         work = self._work(before, engine, at_s - opened_s, setup)
         self._unused_s = max(0.0, work.span_s - work.busy_s)
         self._open(at_s, engine)
-        if opened_s - self._pressure_s < _AFTER_PRESSURE_S:
+        if self._begun_unseen(before, engine, at_s) or opened_s - self._pressure_s < _AFTER_PRESSURE_S:
             return None
         self._closed.append((at_s, work))
         return work
@@ -137,6 +138,15 @@ class EngineMeter:
         stored = kv_tokens(engine) / engine.running if engine.running else 0.0
         return max(stored, self.prompt_len or 0.0) or None
 
+    def _begun_unseen(self, before: EngineReading, after: EngineReading, at_s: float) -> bool:
+        """A long prompt that was in hand when the meter began would bring all its work, and only part of its time."""
+        firsts = gain(before, after, "first_tokens")
+        if self._joined_s is None or not firsts:
+            return False
+        watched_s, self._joined_s = at_s - self._joined_s, None
+        long = gain(before, after, "prompt_tokens") > firsts * _UNCOUNTED_KV_TOKENS
+        return long and gain(before, after, "ttft_sum_s") > firsts * watched_s
+
     def _open(self, at_s: float, engine: EngineReading) -> None:
         self._opened, self._queued = None if self._lacks else (at_s, engine), bool(engine.waiting)
         self._attended_sum = 0.0
@@ -144,6 +154,7 @@ class EngineMeter:
     def _follow(self, at_s: float, engine: EngineReading) -> None:
         last, self.last, self._now_s = self.last, engine, at_s
         if last is None:  # until requests come, those since the server's start are the best guide
+            self._joined_s = at_s
             zero = dict.fromkeys(("prompt_tokens", "first_tokens", "finished_tokens", "finished_requests"), 0.0)
             self._follow_lengths(EngineReading("", **zero), engine)  # type: ignore[arg-type]
         else:

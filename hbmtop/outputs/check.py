@@ -18,7 +18,7 @@ OK, WARNING, CRITICAL, CANNOT_TELL = range(4)
 _WORDS = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 # These say that hbmtop cannot see, and not that the box is sick.
 _BLIND = ("no_driver", "no_metrics", "server_not_located", "above_roof", "baseline_refused")
-_UNREAD = (*_BLIND, "no_expected", "speed_withheld", "pids_hidden", "mig")
+_UNREAD = (*_BLIND, "no_expected", "speed_withheld", "pids_hidden", "mig", "xid_unread")
 _HEADER = ("GPU", "name", "status", "limit W", "SM MHz", "HBM MHz", "C", "NVLinks", "PCIe", "ECC", "remapped")
 
 

@@ -1,13 +1,14 @@
 """A frame in a few lines: is it the box or the traffic?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hbmtop.base.text import inert
 from hbmtop.base.units import DASH, count, duration, number, percent, rate
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.codes import FINE, is_cause, rank
 from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
+from hbmtop.monitor.rules.views import without_fine
 
 _ALARM_LABELS = {"warning": "WARN", "critical": "CRIT"}
 _CALM_STATUSES = ("busy", "idle", "unknown", "ok")
@@ -40,19 +41,21 @@ def sentence(finding: Finding) -> str:
     return f"{finding.message} {finding.advice}".strip()
 
 
-def _sentences(findings: Sequence[Finding]) -> list[str]:
+def once_each(findings: Sequence[Finding]) -> list[Finding]:
     """One fault on several GPUs is told once, and so is that the box is fine."""
     alike: dict[object, list[Finding]] = {}
     for finding in findings:
         alike.setdefault(finding.message if finding.gpu is None else finding.code, []).append(finding)
-    sentences: list[str] = []
+    told: list[Finding] = []
     for first, *rest in alike.values():
         others = ", ".join(f"GPU{finding.gpu}" for finding in rest if finding.gpu is not None)
-        message = first.message
-        if message.startswith(FINE) and message != FINE and any(earlier.startswith(FINE) for earlier in sentences):
-            message = message[len(FINE)].upper() + message[len(FINE) + 1 :]
-        sentences.append(" ".join(filter(None, (message, others and f"Also {others}.", first.advice))))
-    return sentences
+        message = without_fine(first.message) if any(one.message.startswith(FINE) for one in told) else first.message
+        told.append(replace(first, message=f"{message} Also {others}." if others else message))
+    return told
+
+
+def _sentences(findings: Sequence[Finding]) -> list[str]:
+    return list(map(sentence, once_each(findings)))
 
 
 def _worst(findings: Sequence[Finding]) -> str | None:
@@ -127,15 +130,18 @@ def verdict_lines(verdict: Verdict) -> list[str]:
 
 
 def _episodes(frames: Sequence[Frame]) -> list[str]:
-    """Each warning once, with the times at which it was first and last seen."""
-    seen: dict[tuple[str, str | None, int | None], tuple[str, str, Finding]] = {}
+    """Each spell of a warning, with the times at which it was first and last seen."""
+    spells: list[tuple[str, str, Finding]] = []
+    places: dict[object, int] = {}  # in `spells`, of those that stood in the frame before
     for frame in frames:
-        for finding in frame.findings:
-            if finding.severity != "info":
-                key = finding.code, finding.url, finding.gpu
-                seen[key] = seen[key][0] if key in seen else frame.time, frame.time, finding
+        before, places = places, {}
+        for finding in (one for one in frame.findings if one.severity != "info"):
+            key = finding.code, finding.url, finding.gpu
+            at = places[key] = before.get(key, len(spells))
+            since = spells[at][0] if at < len(spells) else frame.time
+            spells[at : at + 1] = [(since, frame.time, finding)]
     lines = []
-    for since, until, finding in seen.values():
+    for since, until, finding in spells:
         where = f" on {short_name(finding.url)}" if finding.url else ""
         lines += [f"{since} to {until}  {finding.severity} {finding.code}{where}", f"  {sentence(finding)}"]
         if finding.cost_tokens_per_s is not None:

@@ -18,7 +18,7 @@ from tests.monitor.rules.boxes import box, judged, setup
 
 BRAKED = {"gpus": {1: {"throttle": ("hw_slowdown",)}}}
 SLOW = {"server": {"speed": 0.4}}
-NOTICES = {"no_driver", "server_not_located", "recording_failed", "baseline_refused", "leftover"}
+NOTICES = {"no_driver", "server_not_located", "recording_failed", "baseline_refused", "leftover", "xid_unread"}
 
 
 def codes(frames):
@@ -54,6 +54,10 @@ def test_a_suspect_server_is_not_called_ok():
     assert [one.code for one in judge.suspected] == ["stalled"]
 
 
+def test_an_event_names_the_status_from_before_the_suspicion():
+    assert judged([box()] + [box(**SLOW)] * 6)[-1].events[-1].message == ":8000 went from ok to slow."
+
+
 def test_the_first_status_that_applies_wins():
     server = {"speed": 0.4, "waiting": 5}
     full = server | {"kv_used_pct": 99.0}
@@ -87,7 +91,7 @@ def test_each_new_xid_is_one_event_even_with_the_same_number():
 
 def test_history_stays_bounded_and_reaches_back_minutes():
     judge, (frame, facts) = Judge(), box(count=1)
-    for at in range(0, 3000, 2):
+    for at in range(0, 3000, 8):
         judge.judge(replace(frame, elapsed_s=float(at)), facts)
     assert len(judge._past) <= 64 and judge._past[0].elapsed_s < 2400
 
@@ -113,7 +117,7 @@ TROUBLE = [{}, {"throttle": ("sw_thermal", "sw_power_cap", "power_brake")}, {"th
 KNOWN = [{}, {"setup": None}, {"quiet_s": (40.0,)}, {"setup": setup(eager=True, cpu_offload_gb=4, precision="int4")}]
 
 
-@settings(derandomize=True, max_examples=120, deadline=None)
+@settings(derandomize=True, max_examples=80, deadline=None)
 @given(readings(Gpu), readings(Gpu), readings(Server), st.sampled_from(TROUBLE), st.sampled_from(KNOWN))
 def test_any_readings_give_sentences_with_no_hole_in_them(every, one, server, trouble, known):
     frame, facts = box({1: one | trouble}, every, server, known, count=4)

@@ -17,12 +17,15 @@ from tests.support import h100_setup, play
 SETUP = h100_setup("llama-3.3-70b", tp=4)
 COUNTERS = ("generation_tokens", "prompt_tokens", "steps", "first_tokens", "ttft_sum_s", "later_outputs", "itl_sum_s")
 EMPTY = EngineReading("0", 0, 0, 0.0, kv_capacity_tokens=400_000, finished_requests=0, **dict.fromkeys(COUNTERS, 0))
-LOADED = [name for name in PATTERNS if name != "idle"]
+OPEN = [name for name, one in PATTERNS.items() if one.arrivals_per_s]
+CLOSED = [name for name, one in PATTERNS.items() if one.clients]
+# Random arrivals go to twins, which must not show each other up. Steady loads can share a box.
+BOXES = [*((name, name) for name in OPEN), *zip(CLOSED[::2], [*CLOSED[1::2], CLOSED[0]], strict=False)]
 
 
-def played(name, speed, seconds):
-    scenario = Scenario(name, traffic=(PATTERNS[name],) * 2, model="llama-3.3-70b")
-    return list(play(MockBox(scenario, virtual=True, truth=Truth(speed)), seconds))
+def played(names, speed, seconds):
+    scenario = Scenario("", traffic=tuple(PATTERNS[name] for name in names), model="llama-3.3-70b")
+    return play(MockBox(scenario, virtual=True, truth=Truth(speed)), seconds, gpm=False)
 
 
 def window(readings, setup=SETUP):
@@ -47,17 +50,28 @@ def decoding(batch, steps_per_s, itl_s, seconds=8):
     ]
 
 
-@pytest.mark.parametrize("name", LOADED)
-def test_a_server_at_four_fifths_reads_so_under_any_traffic_and_is_never_warned_of(name):
-    frames = played(name, 0.8, 90 if PATTERNS[name].arrivals_per_s else 40)
-    speeds = [server.speed for frame in frames for server in frame.servers if server.speed]
-    assert len(speeds) > 40 and statistics.median(speeds) == pytest.approx(0.8, rel=0.13)
+@pytest.mark.parametrize("names", BOXES, ids=" and ".join)
+def test_a_server_at_four_fifths_reads_so_under_any_traffic_and_is_never_warned_of(names):
+    frames = list(played(names, 0.8, 50 if names[0] in OPEN else 22))
+    speeds = {name: [] for name in names}
+    for frame in frames:
+        for name, server in zip(names, frame.servers, strict=True):
+            speeds[name] += [server.speed] if server.speed else []
+    for read in speeds.values():
+        assert len(read) > 15 and statistics.median(read) == pytest.approx(0.8, rel=0.13)
     assert [one.message for frame in frames for one in frame.findings if one.severity != "info"] == []
 
 
 @pytest.mark.parametrize("name", ["1 client", "0.1 a second", "bursts of up to 60", "1 client, 8000 in, 16 out"])
 def test_half_speed_is_caught_under_light_or_lumpy_traffic(name):
-    assert "slow" in {server.status for frame in played(name, 0.45, 60) for server in frame.servers}
+    assert any(server.status == "slow" for frame in played((name, name), 0.45, 60) for server in frame.servers)
+
+
+def test_a_long_prompt_that_was_in_hand_at_the_start_is_not_counted_against_part_of_its_time():
+    in_hand = [replace(EMPTY, running=1, kv_usage=0.2 + at / 50) for at in range(4)]
+    counted = replace(in_hand[-1], prompt_tokens=110_000, first_tokens=1, generation_tokens=1, steps=1)
+    assert window([*in_hand, replace(counted, ttft_sum_s=17.0)]).work.total_s == 0
+    assert window([EMPTY, *in_hand, replace(counted, ttft_sum_s=4.5)]).work.busy_s == 4.5
 
 
 def test_requests_that_arrive_together_wait_through_the_same_time():

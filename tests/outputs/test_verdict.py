@@ -20,7 +20,7 @@ def test_a_healthy_server_is_one_line_with_its_room():
 
 
 def test_the_sick_server_comes_first_with_its_cause_and_not_its_symptom():
-    sick, healthy = verdicts(mock_frames("power-brake", 30)[-1])
+    sick, healthy = verdicts(mock_frames("power-brake", 26)[-1])
     assert (sick.label, sick.severity, healthy.label) == ("SLOW", "warning", "OK")
     assert re.fullmatch(r"llama-2-70b :8001   [\d,]+ tok/s, expected [\d,]+ for this load \(\d\d%\)", sick.headline)
     assert [detail[:31] for detail in sick.details] == ["GPU5 is held by the power brake"]
@@ -55,11 +55,17 @@ def test_one_fault_on_several_gpus_is_told_once_and_so_is_that_the_box_is_fine()
 
 
 def test_the_ticket_has_a_warning_that_has_passed_and_names_the_hardware():
-    frames = mock_frames("restart", 50)
+    frames = mock_frames("restart", 36)
     text = ticket_summary(frames)
     assert re.search(rf"{frames[5].time} to \S+  critical server_down on :8001", text)
     assert "SIMULATED" in text and "OK       llama-2-70b :8001" in text
     assert frames[0].gpus[5].uuid in text and "vLLM 0.32.0" in text
+
+
+def test_the_ticket_does_not_join_two_spells_of_a_warning():
+    hot = Finding("thermal", "warning", 5, url=URL)
+    frames = [replace(frame(*[hot] * (at in (1, 2, 8))), time=f"T{at}") for at in range(10)]
+    assert re.findall(r"(\S+) to (\S+)  warning", ticket_summary(frames)) == [("T1", "T2"), ("T8", "T8")]
 
 
 def test_the_ticket_is_inert_and_needs_no_frames():

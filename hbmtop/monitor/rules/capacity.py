@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from hbmtop.base.units import compact, count, duration, number
+from hbmtop.base.units import compact, count, duration
 from hbmtop.monitor.rules.costs import variant
 from hbmtop.monitor.rules.views import Claim, ServerView
 from hbmtop.predictor.engines import default_utilization
@@ -18,6 +18,7 @@ _GPUS_A_BOX = 8
 _POOL_FLAGS = ("kv-cache-memory-bytes", "num-gpu-blocks-override")
 _AT_LIMIT = 0.95  # the gauge is read after finished requests leave and before their places are filled
 _PREFILL_BOUND_SHARE = 0.5
+_REPLICA = "Add a replica."
 
 
 def _preempted(view: ServerView) -> int:
@@ -64,7 +65,7 @@ def _remedies(view: ServerView) -> str:
     if server.running:
         fewest = min([server.running, *(one.running for one in view.recent(_PREEMPTION_WINDOW_S) if one.running)])
         remedies.append(f"--max-num-seqs {max(1, int(0.9 * fewest / (server.engines or 1)))} would queue instead")
-    return "; ".join(remedies) + "." if remedies else "Add a replica."
+    return "; ".join(remedies) + "." if remedies else _REPLICA
 
 
 @lru_cache(maxsize=64)
@@ -114,9 +115,7 @@ def queue(view: ServerView) -> Claim | None:
 def _binding_limit(view: ServerView) -> tuple[str, str]:
     server, setup = view.server, view.facts.setup
     room = server.kv_headroom_requests
-    raise_it = (
-        f"Raise it, as the KV pool has room for {number(room)} more, or add a replica." if room else "Add a replica."
-    )
+    raise_it = f"Raise the limit, as the KV pool has room for {room:,} more, or add a replica." if room else _REPLICA
     if _at_seq_limit(view):
         return f"--max-num-seqs {_seq_limit(view):,} is the limit", raise_it
     if room == 0:

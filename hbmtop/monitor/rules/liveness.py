@@ -2,7 +2,7 @@
 
 from hbmtop.base.units import count, duration, number
 from hbmtop.monitor.frame import Gpu
-from hbmtop.monitor.rules.views import Claim, Peers, ServerView
+from hbmtop.monitor.rules.views import NOT_ANSWERING, Claim, Peers, ServerView
 from hbmtop.predictor.setup import scheduler_limits
 from hbmtop.predictor.step import step_model
 
@@ -11,6 +11,7 @@ _STALL_WITHOUT_SETUP_S = 25.0
 _STALL_WHILE_COMPUTING_S, _COMPUTING_PCT = 300.0, 10
 _STEP_MARGIN, _ROOF_MARGIN = 3.0, 4.0  # how many times its prediction, or its roof, one step may take
 _ODD_UTIL_PCT, _ODD_POWER_SHARE = 50, 0.3
+_STOPPED_S = 2.5
 
 
 def _why(view: ServerView, message: str, hint: str) -> Claim:
@@ -18,9 +19,24 @@ def _why(view: ServerView, message: str, hint: str) -> Claim:
     return Claim(error.message, error.hint) if error else Claim(message, hint)
 
 
+def _stopped(view: ServerView, message: str) -> Claim | None:
+    """Only while no step is counted: tools that limit CPU use stop a process for a moment, again and again."""
+    pids, url = view.facts.stopped_pids, view.server.url
+    for moment in view.scene.recent(_STOPPED_S) if pids else ():
+        if url not in moment.facts or moment.servers[url].steps not in (None, view.server.steps or 0):
+            break
+        pids &= moment.facts[url].stopped_pids
+        if pids and view.scene.frame.elapsed_s - moment.elapsed_s >= _STOPPED_S:
+            listed = " ".join(map(str, sorted(pids)))
+            return Claim(f"{message} A signal has stopped pid {listed}.", f"`kill -CONT {listed}` lets it go on.")
+    return None
+
+
 def server_down(view: ServerView) -> Claim | None:
     if view.server.status != "down":
         return None
+    if stopped := _stopped(view, "The server does not answer."):
+        return stopped
     claim = _why(view, "The server does not answer.", "Check that it is up.")
     if view.server.age_s is None:
         return claim
@@ -41,7 +57,8 @@ def server_stale(view: ServerView) -> Claim | None:
         return None
     if view.server.age_s is None:  # it is down once that scrape times out
         return Claim("Its first scrape has not come back yet.", severity="info")
-    return _why(view, "Its last scrape has not come back.", "The server may be overloaded, or its process stopped.")
+    late = "Its last scrape has not come back."
+    return _stopped(view, late) or _why(view, late, "The server may be overloaded, or its process stopped.")
 
 
 def no_metrics(view: ServerView) -> Claim | None:
@@ -52,19 +69,23 @@ def no_metrics(view: ServerView) -> Claim | None:
 
 
 def stalled(view: ServerView) -> Claim | None:
+    """An engine that hangs while idle never counts the requests that come. Only a stop by a signal shows there."""
+    if view.server.status in NOT_ANSWERING:
+        return None
     quiet_s = max(view.facts.quiet_s, default=0.0)
     if quiet_s < _SHORTEST_STALL_S or quiet_s < _longest_step_s(view):
-        return None
+        return _stopped(view, "The engine cannot take a step.")
     engines = len(view.facts.quiet_s)
     if engines > 1:
         which = ", ".join(str(at) for at, seconds in enumerate(view.facts.quiet_s) if seconds >= _SHORTEST_STALL_S)
         message = f"Of {engines} engines, number {which} has had requests but no token for {duration(quiet_s)}."
     else:
-        running = count(view.server.running or 0, "request")
-        message = f"No token and no change in KV use for {duration(quiet_s)}, with {running} running."
+        held, state = (view.server.running, "running") if view.server.running else (view.server.waiting or 0, "waiting")
+        message = f"No token and no change in KV use for {duration(quiet_s)}, with {count(held, 'request')} {state}."
     odd, how = _odd_gpu(view) if engines == 1 else (None, "")
     advice = f"Restart {view.name}; /health does not show a hang. `py-spy dump` on its workers shows where they wait."
-    return Claim(f"{message}{how}", advice, view.server.expected_tokens_per_s if engines == 1 else None, gpu=odd)
+    claim = _stopped(view, message) or Claim(f"{message}{how}", advice, gpu=odd)
+    return claim._replace(cost_tokens_per_s=view.server.expected_tokens_per_s if engines == 1 else None)
 
 
 def _longest_step_s(view: ServerView) -> float:

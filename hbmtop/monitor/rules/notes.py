@@ -7,7 +7,7 @@ from hbmtop.base import limits
 from hbmtop.base.units import count, duration, number, percent, rate
 from hbmtop.monitor.codes import FINE
 from hbmtop.monitor.rules.costs import variant
-from hbmtop.monitor.rules.views import Claim, ServerView
+from hbmtop.monitor.rules.views import Claim, ServerView, without_fine
 from hbmtop.predictor.setup import Load, Setup
 from hbmtop.predictor.throughput import predict
 
@@ -18,8 +18,9 @@ _WORTH_A_CHANGE = 1.15
 
 
 def _calm(view: ServerView, note: str) -> str:
+    """The judge takes the words back where a warning stands."""
     fine = view.server.speed is not None and not view.under_range and not view.alarms
-    return f"{FINE}{note}" if fine else f"{note[0].upper()}{note[1:]}"
+    return FINE + note if fine else without_fine(FINE + note)
 
 
 def no_expected(view: ServerView) -> Claim | None:

@@ -29,8 +29,8 @@ _GPU_CHECKS = (
     _Check("power caps", ("power_capped", "hw_slowdown", "power_limit_low"), "throttle"),
     _Check("SM clocks", ("sm_clock_low", "thermal", "power_capped", "hw_slowdown"), "sm_clock_mhz"),
     _Check("memory clocks", ("memory_clock_low",), "memory_clock_mhz"),
-    _Check("one weak GPU", ("low_power",), "power_w"),
-    _Check("NVLink", ("nvlink_down", "nvlink_unused", "fabric_failed"), "nvlinks_up"),
+    _Check("one weak GPU", ("low_power", "thermal", "hw_slowdown", "power_capped", "sm_clock_low"), "power_w"),
+    _Check("NVLink", ("nvlink_down", "nvlink_errors", "nvlink_unused", "fabric_failed"), "nvlinks_up"),
     _Check("PCIe traffic", ("offload", "pcie_narrow", "pcie_replays"), "pcie_rx_bytes_per_s"),
 )
 _NEVER_SEEN = ("slow kernels or attention backend", "costly sampling options")

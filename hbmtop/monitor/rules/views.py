@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hbmtop.collectors.endpoint import short_name
+from hbmtop.monitor.codes import FINE
 from hbmtop.monitor.facts import ServerFacts
 from hbmtop.monitor.frame import Frame, Gpu, Server
 
@@ -24,6 +25,12 @@ class Claim(NamedTuple):
     gpu: Gpu | None = None  # for a server's finding that points at one
     ruled_out: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()
+
+
+def without_fine(message: str) -> str:
+    """A note on the traffic, without its word that the box is fine."""
+    note = message.removeprefix(FINE)
+    return message if note == message else note[:1].upper() + note[1:]
 
 
 @dataclass(frozen=True, slots=True)

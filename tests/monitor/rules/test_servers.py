@@ -81,6 +81,35 @@ def test_a_stall_names_the_engine_or_the_gpu_that_differs():
     assert "No GPU stands out" in said("stalled", facts={"quiet_s": (20.0,)})
 
 
+STOPPED = {"stopped_pids": frozenset((77,))}
+IDLE = {"running": 0, "tokens_per_s": 0.0, "prompt_tokens_per_s": 0.0, "speed": None}
+
+
+def test_an_engine_that_a_signal_stopped_is_stalled_even_while_it_reports_no_requests():
+    frames = judged([box(server=IDLE)] + [box(server=IDLE, facts=STOPPED)] * 4)
+    assert [frame.servers[0].status for frame in frames] == ["idle"] * 4 + ["stalled"]
+    assert "`kill -CONT 77`" in frames[-1].findings[0].advice
+    assert "running. A signal has stopped pid 77." in said("stalled", facts=STOPPED | {"quiet_s": (20.0,)})
+
+
+@pytest.mark.parametrize("status", ["stale", "down"])
+def test_a_server_that_was_stopped_whole_is_not_advised_a_restart(status):
+    (found,) = findings(5, server={"status": status, "steps": None}, facts=STOPPED)
+    assert (found.code, found.advice) == (f"server_{status}", "`kill -CONT 77` lets it go on.")
+
+
+def test_a_process_that_is_stopped_for_moments_while_steps_go_on_is_no_stall():
+    assert not any(frame.findings for frame in judged(box(server={"steps": at}, facts=STOPPED) for at in range(9)))
+
+
+def test_a_stall_with_only_a_queue_counts_the_queue():
+    assert "with 3 requests waiting" in said("stalled", server=IDLE | {"waiting": 3}, facts={"quiet_s": (20.0,)})
+
+
+def test_a_server_that_computes_prompts_and_puts_out_no_token_is_not_idle():
+    assert judged([box(server=IDLE | {"prompt_tokens_per_s": 9000.0})])[0].servers[0].status == "ok"
+
+
 def test_a_queue_on_a_full_pool_is_kv_full_before_any_preemption_is_counted():
     assert judged([box(server=FULL)])[0].servers[0].status == "kv_full"
 
@@ -121,8 +150,20 @@ def test_the_box_is_not_called_fine_beside_a_fault():
     assert said("prefix_cache", server={"prefix_hit_pct": 90.0}, gpus={1: {"nvlinks_up": 9}}).startswith("90%")
 
 
+LIGHT = {"decode_batch": 2.0, "tokens_per_s": 120.0, "tpot_ms": 16.7}
+
+
+def test_a_note_that_outlives_its_rule_does_not_call_the_box_fine_beside_a_new_fault():
+    frames = judged([box(server=LIGHT)] * 7 + [box(server=LIGHT, gpus={1: {"throttle": ("hw_thermal",)}})])
+    assert [frame.findings[-1].message[:17] for frame in frames[-2:]] == ["The box is fine: ", "The load is light"]
+
+
+def test_one_weak_gpu_is_not_ruled_out_beside_one_that_is_throttled():
+    assert "one weak GPU" not in slow(server=HALF, gpus={1: {"throttle": ("hw_thermal",)}}).ruled_out
+
+
 def test_light_load_says_what_more_requests_would_give():
-    text = said("light_load", server={"decode_batch": 2.0, "tokens_per_s": 120.0, "tpot_ms": 16.7})
+    text = said("light_load", server=LIGHT)
     assert "about 2 requests at 59.9 tok/s each. 64 at once would give about" in text
 
 
@@ -144,7 +185,7 @@ def test_a_withheld_speed_is_explained():
     assert "too short" in said("speed_withheld", server={"speed": None}, facts={"withheld": "outputs are too short"})
 
 
-def pair(share, other=None, known=None, own=None, seconds=45):
+def pair(share, other=None, known=None, own=None, seconds=30):
     """Two servers, of which the second works at `share` of the first's speed."""
     for at in range(seconds):
         frame, facts = box(server=own, facts={"work_s": float(at), "busy_s": float(at)})
