@@ -72,7 +72,7 @@ _STAND_INS = {
     "other": ("▇", "x", "x"),
     "range": (_BLOCKS, "░", ":"),
     "roof": (_BRAILLE, None, "-"),
-    "expected": (_BRAILLE, None, "."),
+    "expected": (_BRAILLE, "·", "."),
     "what_if": (_BRAILLE, "+", "+"),
 }
 

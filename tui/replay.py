@@ -41,7 +41,7 @@ class ReplayViewer(Viewer):
                 state.trends = self._rebuilt
         elif step.kind == "indexed":
             state.events = [Logged(each.time, each.elapsed_s, each.row) for each in self._playback.events or ()]
-            self._alarms = [e for e in state.events if e.event.change == "raised" and e.event.severity != "info"]
+            self._alarms = [e for e in state.events if e.event.severity != "info"]
             if self._finding_wanted:
                 self._to_finding(self._finding_wanted)
         else:

@@ -88,10 +88,9 @@ class Playback:
         self._poked.set()
 
     def to_finding(self, direction: int) -> Stamped[Event] | None:
-        """Pause where the next or previous warning was raised. A recording with none offers its other findings."""
-        raised = [each for each in self.events or () if each.row.change == "raised"]
-        raised = [each for each in raised if each.row.severity != "info"] or raised
-        ahead = [each for each in raised if (each.elapsed_s - self.at_s) * direction > 0]
+        """Pause where the next or previous warning was raised, or an Xid came."""
+        alarms = (each for each in self.events or () if each.row.severity != "info")
+        ahead = [each for each in alarms if (each.elapsed_s - self.at_s) * direction > 0]
         if not ahead:
             return None
         found = min(ahead, key=lambda each: abs(each.elapsed_s - self.at_s))

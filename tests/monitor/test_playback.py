@@ -2,6 +2,7 @@ from itertools import pairwise
 
 import pytest
 
+from hbmtop.monitor.frame import Event
 from hbmtop.monitor.playback import Playback
 from hbmtop.monitor.recorder import write_recording
 from hbmtop.monitor.recording import Recording
@@ -93,6 +94,17 @@ def test_n_and_p_go_to_where_a_warning_was_raised(recording):
     assert player.jump("p") == HOT_FROM_S
 
 
+def test_an_xid_is_marked_on_the_time_line_and_n_stops_at_it(tmp_path):
+    events = [(), (Event("status"),), (), (Event("xid", "happened", "critical", 5),), ()]
+    write_recording(tmp_path / "r.csv", [frame(at, events=each) for at, each in enumerate(events)])
+    with Recording(tmp_path / "r.csv") as recording:
+        player = Player(recording)
+        player.until("indexed")
+        player.jump("home")
+        assert rows(player.view)[-2].count("▲") == 1
+        assert player.jump("n") == 3
+
+
 def test_enter_on_an_event_goes_there(recording):
     player = Player(recording)
     player.until("indexed")
@@ -100,9 +112,10 @@ def test_enter_on_an_event_goes_there(recording):
     assert player.jump("enter") == HOT_FROM_S
 
 
-def test_a_damaged_line_pauses_with_its_cause_and_the_rest_can_be_reached(tmp_path):
+def test_a_damaged_line_pauses_with_its_cause_and_the_rest_can_be_reached(tmp_path, monkeypatch):
+    monkeypatch.setattr("hbmtop.monitor.recording._CHECKED_WHOLE_BYTES", 0)
     path = tmp_path / "damaged.csv"
-    write_recording(path, [frame(second * 10) for second in range(900)])  # too long to be checked on opening
+    write_recording(path, [frame(second) for second in range(2800, 3400, 10)])
     lines = path.read_bytes().splitlines(keepends=True)
     at = next(at for at, line in enumerate(lines) if b",gpu,3000," in line)
     path.write_bytes(b"".join([*lines[:at], lines[at].replace(b",2619,", b",fast,"), *lines[at + 1 :]]))

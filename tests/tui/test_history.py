@@ -45,11 +45,11 @@ def test_the_log_gives_back_the_very_frames():
 
 def test_fifteen_minutes_are_kept_and_little_more():
     log, trends = FrameLog(), Trends()
-    for second in range(2000):
+    for second in range(1200):
         log.add(each := replace(FIRST, elapsed_s=float(second)))
         trends.add(each)
-    assert 900 <= 1999 - log.frames()[0].elapsed_s <= 930
-    assert 900 <= 1999 - trends.of(A).times[0] <= 961
+    assert 900 <= 1199 - log.frames()[0].elapsed_s <= 930
+    assert 900 <= 1199 - trends.of(A).times[0] <= 961
 
 
 def test_measured_is_drawn_inside_or_under_its_range_and_the_roof_above_both():

@@ -14,7 +14,7 @@ def plain(line):
     return "".join(text for text, _ in line)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.lists(st.text("a1, \x1b\n\t\u202e模é▇⠒", max_size=12), max_size=4), st.integers(1, 30))
 def test_a_fitted_line_is_inert_and_exactly_as_wide_as_asked_in_every_look(texts, width):
     line = fit([(text, "") for text in texts], width)

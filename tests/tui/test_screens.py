@@ -160,6 +160,30 @@ def test_why_opens_on_the_sick_server_and_splits_its_step():
     assert "22.0 ms measured" in text(view) and HOT.advice not in text(view)
 
 
+def test_why_gives_each_cause_and_each_cost_once():
+    slow = replace(HOT, code="slow", gpu=None, message=f"It runs at 50%. {HOT.message}", cost_tokens_per_s=1500.0)
+    low = [
+        Finding("memory_clock_low", "warning", at, None, B, f"GPU{at} is low. That costs about 524 tok/s.", "", 524.0)
+        for at in (4, 6)
+    ]
+    shown = words(viewer([replace(hot_frame(30), findings=(HOT, *low, slow))], "2"), 120, 40)
+    assert [shown.count(part) for part in (HOT.message, HOT.advice, "524", "Costs")] == [1, 1, 1, 1]
+    assert "Also GPU6." in shown and "It runs at 50%. (slow)" in shown
+
+
+@pytest.mark.parametrize("width", [50, 80, 106, 140])
+def test_why_keeps_large_figures_of_the_load_whole_and_apart(width):
+    large = {"context_tokens": 130_000.0, "prompt_tokens_per_s": 45_000.0, "engine_cpu_pct": 100.0, "ttft_ms": 13_062.0}
+    shown = words(viewer([frame(servers=(server(A, **large),))], "2"), width, 60)
+    for wanted in ("context 130,000 tok ", "prefill 45,000 tok/s ", "engine CPU 100% ", "TTFT 13,062 ms "):
+        assert wanted in shown
+
+
+def test_no_xid_is_told_apart_from_xids_that_cannot_be_read():
+    assert "last Xid none seen" in words(viewer([frame()], "4"), 120, 40)
+    assert "last Xid -" in words(viewer([frame(gpus=(gpu(0, unavailable={"xid": "no permission"}),))], "4"), 120, 40)
+
+
 def test_the_worst_verdict_stays_in_sight_on_the_other_screens():
     assert all("SLOW :8001" in rows(viewer([hot_frame(30)], key))[0] for key in "2345?")
 
@@ -186,6 +210,10 @@ def test_what_if_shows_the_predictors_answer_beside_the_present_one(knob, keys, 
     assert "◆" not in text(view)
 
 
+def test_on_a_small_terminal_the_plots_give_way_to_what_if():
+    assert "pool holds" in text(viewer([frame()], "3"), 70, 20)
+
+
 def test_what_if_says_when_a_setup_does_not_fit():
     assert "does not fit" in text(viewer([frame()], "3", "down", "down", "down", "left", "left"))
 
@@ -203,6 +231,7 @@ def test_a_knob_can_be_turned_to_either_end(knob):
 def test_the_roofline_says_what_it_lacks():
     unknown = Finding("no_expected", "info", url=A, advice="Pass --model.")
     assert "Pass --model." in words(viewer([frame(meta=Meta(), findings=(unknown,))], "3"))
+    assert "does not answer" in words(viewer([frame(meta=Meta(), servers=(Server(A, status="down"),))], "3"))
     assert "damaged" in words(viewer([frame(meta=Meta(setups={A: {"model": 1}}))], "3"))
     no_peak = replace(SETUP, accelerator=replace(find_accelerator("a10g"), dense_tflops_fp16=None))
     assert "no known peak" in words(viewer([frame(meta=Meta(setups={A: setup_to_dict(no_peak)}))], "3"))

@@ -51,9 +51,9 @@ _COLUMNS = (
     _Column("tensor", 7, 7, lambda gpu: _whole(gpu.tensor_active_pct, "%")),
     _Column("W", 4, 3, lambda gpu: _whole(gpu.power_w), ("low_power", "power_capped")),
     _Column("cap", 5, 5, lambda gpu: _whole(gpu.power_limit_w), ("power_limit_low",)),
-    _Column("°C", 4, 4, lambda gpu: _whole(gpu.temperature_c), ("thermal",)),
+    _Column("°C", 4, 4, lambda gpu: _whole(gpu.temperature_c), ("thermal", "gpu_hot")),
     _Column("HBM °C", 7, 5, lambda gpu: _whole(gpu.memory_temperature_c), ("hbm_hot",)),
-    _Column("NVLinks", 8, 8, lambda gpu: _pair(gpu.nvlinks_up, gpu.nvlinks), ("nvlink_down",)),
+    _Column("NVLinks", 8, 8, lambda gpu: _pair(gpu.nvlinks_up, gpu.nvlinks), ("nvlink_down", "nvlink_errors")),
     _Column("PCIe in", 11, 9, lambda gpu: bytes_per_s(gpu.pcie_rx_bytes_per_s), ("offload",)),
 )
 _NAME = _Column("model", 16, 4, lambda gpu: cell((gpu.name or DASH).removeprefix("NVIDIA "), 15))

@@ -90,6 +90,7 @@ def _facts(gpu: Gpu) -> dict[str, _Rows]:
         f"gen {number(gpu.pcie_gen)}/{number(gpu.pcie_gen_max)}, x{number(gpu.pcie_width)}/{number(gpu.pcie_width_max)}"
     )
     remap = _yes(gpu.remap_failed or gpu.remap_pending or None, "failed" if gpu.remap_failed else "pending", "")
+    no_xid = "none seen" if gpu.status == "ok" and "xid" not in (gpu.unavailable or {}) else DASH
     return {
         "Clocks and power": [
             ("memory", _of(gpu.memory_clock_mhz, gpu.memory_clock_max_mhz, " MHz")),
@@ -116,11 +117,11 @@ def _facts(gpu: Gpu) -> dict[str, _Rows]:
             ("MIG", _yes(gpu.mig, "on", "off")),
         ],
         "Errors": [
-            ("ECC", number(gpu.ecc_uncorrected, 0, " uncorrected")),
-            ("", number(gpu.ecc_corrected, 0, " corrected")),
+            ("ECC", f"{number(gpu.ecc_uncorrected)} uncorrected, {number(gpu.ecc_corrected)} fixed"),
             ("rows remapped", number(gpu.remapped_rows) + ("" if remap == DASH else f", one {remap}")),
-            ("last Xid", DASH if gpu.xid is None else f"{gpu.xid}, {duration(gpu.xid_age_s)} ago"),
+            ("last Xid", no_xid if gpu.xid is None else f"{gpu.xid}, {duration(gpu.xid_age_s)} ago"),
             ("PCIe replays", number(gpu.pcie_replays)),
+            ("NVLink errors", number(gpu.nvlink_errors)),
             ("fabric", _yes(gpu.fabric_failed, "failed", "ok")),
         ],
     }

@@ -10,6 +10,7 @@ from typing import Any
 from hbmtop.base.errors import HbmtopError
 from hbmtop.base.units import DASH, compact, number, rate
 from hbmtop.monitor.frame import Server
+from hbmtop.monitor.rules.views import NOT_ANSWERING
 from hbmtop.predictor.setup import Setup, scheduler_limits, setup_from_dict
 from hbmtop.predictor.step import step_model
 from hbmtop.predictor.throughput import Prediction, predict
@@ -21,9 +22,11 @@ from hbmtop.tui.state import Screen, State
 from hbmtop.tui.xy_plot import Axis, XyPlot
 
 _NO_SETUP = "There is no roofline until the server's model, precision and GPUs are known."
+_NO_ANSWER = "There is no roofline while the server does not answer."
 _ROOFLINE = "TFLOP/s against FLOP/byte"
 _KNOB_WIDTHS, _RESULT_WIDTHS = (12, 14, 17), (10, 11, 14)
 _TRAIL_S = 120.0
+_LEAST_PLOT = 6  # lines
 _TERA = 1e12
 
 
@@ -42,7 +45,9 @@ class Roofline(Screen):
             now = _present(state, server)
             then = changed(now, self._changes) if self._changes else None
             table = self._table(state, server, now, then, width)
-            widths, room = shares(width, 2, 2), max(6, height - len(table))
+            widths, room = shares(width, 2, 2), height - len(table)
+            if room < _LEAST_PLOT:  # the arrows choose a setting here, and cannot scroll to the table
+                return table
             plots = [_roofline(state, server, now, then, widths[0], room), _speeds(server, now, then, widths[1], room)]
         except HbmtopError as error:
             return nothing_to_show(f"{error} {'Press 0 to undo the changes.' * bool(self._changes)}", width)
@@ -97,7 +102,7 @@ def _present(state: State, server: Server) -> Case:
     stored = (state.frame.meta.setups or {}).get(server.url)
     if not stored:
         advice = (each.advice for each in state.frame.findings if each.url == server.url and each.code == "no_expected")
-        raise HbmtopError(_NO_SETUP, next(advice, ""))
+        raise HbmtopError(_NO_ANSWER if server.status in NOT_ANSWERING else _NO_SETUP, next(advice, ""))
     trend = state.trends.of(server.url)
     return present(_setup(json.dumps(stored)), server, trend, state.frame.elapsed_s, state.frame.meta.run)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hbmtop.base.units import DASH, number, percent, rate
 from hbmtop.monitor.frame import Finding, Server
+from hbmtop.outputs.verdict import once_each
 from hbmtop.tui.lines import Line, beside, labelled, rule, shares, wrap
 from hbmtop.tui.marks import BAR, nothing_to_show, server_note, status_role, verdict_block, verdict_of
 from hbmtop.tui.screens.histories import history_grid, plain_history, speed_history
@@ -21,6 +22,11 @@ _PARTS = {
     "step_allreduce_ms": ("all-reduce", "other", "joining the GPUs' partial results"),
     "step_offload_ms": ("offload", "roof", "fetching weights from the host"),
     "step_overhead_ms": ("overhead", "overhead", "kernel launches and the scheduler"),
+}
+_UNTIMED = {
+    "idle": "No request is running.",
+    "stalled": "The engine takes no step.",
+    "kv_full": "Steps are not timed while the KV pool is full: vLLM does not count the work that it does again.",
 }
 _TWO_COLUMNS = 140
 _NOTE_WIDTH = 36
@@ -60,7 +66,9 @@ def _step(server: Server, note: Line, width: int) -> list[Line]:
     parts = [(*about, ms) for field, about in _PARTS.items() if (ms := getattr(server, field)) is not None]
     parts = [part for part in parts if part[0] != "offload" or part[3]]
     if not parts:
-        reason = "No step is being timed now, or there is no expected value to split it by."
+        reason = _UNTIMED.get(server.status, "No step is being timed now.")
+        if server.step_ms is not None:
+            reason = f"{server.step_ms:,.1f} ms measured, and no expected value to split it by."
         return [rule("One step", width, note), *wrap(reason, width, "dim")]
     predicted = sum(part[3] for part in parts)
     lines = [rule(f"One step: {number(server.step_ms, 1, ' ms')} measured, {predicted:,.1f} ms expected", width, note)]
@@ -91,8 +99,9 @@ def _evidence(server: Server, found: list[Finding], width: int) -> list[Line]:
     lines = [rule("Evidence", width)]
     if not found:
         lines.append([("No finding stands for this server or its GPUs.", "dim")])
-    for finding in found:
+    for finding in once_each([_without_its_cause(each, found) for each in found]):
         cost = "" if finding.cost_tokens_per_s is None else f" Costs {rate(finding.cost_tokens_per_s)} tok/s."
+        cost = "" if "costs about" in finding.message else cost
         mark = "·" if finding.severity == "info" else "▲"
         lead: Line = [(f"{mark} ", status_role(finding.severity))]
         lines += wrap(f"{finding.message}{cost} ({finding.code})", width, "", lead)
@@ -103,6 +112,16 @@ def _evidence(server: Server, found: list[Finding], width: int) -> list[Line]:
     return lines + _causes("Cannot be seen", (cause for each in found for cause in each.unseen), width)
 
 
+def _without_its_cause(finding: Finding, found: list[Finding]) -> Finding:
+    """A symptom ends in the words of its cause. Where that is listed too, it has the advice and the cost."""
+    for cause in found:
+        if cause.message and finding.message.endswith(f" {cause.message}"):
+            cost = finding.cost_tokens_per_s if cause.cost_tokens_per_s is None else None
+            symptom = finding.message.removesuffix(f" {cause.message}")
+            return replace(finding, message=symptom, advice="", cost_tokens_per_s=cost)
+    return finding
+
+
 def _causes(title: str, causes: Iterable[str], width: int) -> list[Line]:
     text = "; ".join(dict.fromkeys(causes))
     return [rule(title, width), *wrap(text, width)] if text else []
@@ -111,19 +130,19 @@ def _causes(title: str, causes: Iterable[str], width: int) -> list[Line]:
 def _load(server: Server, width: int) -> list[Line]:
     rows = [
         ("decode batch", number(server.decode_batch, 1)),
-        ("context", number(server.context_tokens, 0, " tokens")),
-        ("mean prompt", number(server.prompt_len_tokens, 0, " tokens")),
+        ("context", number(server.context_tokens, 0, " tok")),
+        ("mean prompt", number(server.prompt_len_tokens, 0, " tok")),
         ("prefill", number(server.prompt_tokens_per_s, 0, " tok/s")),
         ("prefix hits", number(server.prefix_hit_pct, 0, "%")),
         ("drafts kept", number(server.acceptance_pct, 0, "%")),
         ("engine busy", number(server.busy_pct, 0, "%")),
-        ("engine CPU", number(server.engine_cpu_pct, 0, "% of a core")),
-        ("CPU quota hit", number(server.cpu_throttled_pct, 0, "%")),
+        ("engine CPU", number(server.engine_cpu_pct, 0, "%")),
+        ("quota hit", number(server.cpu_throttled_pct, 0, "%")),
         ("TTFT", number(server.ttft_ms, 0, " ms")),
         ("TPOT", number(server.tpot_ms, 1, " ms")),
         ("preemptions", number(server.preemptions)),
     ]
-    across = max(1, min(4, width // 26))
-    widths, down = shares(width, across), len(rows) // across
-    blocks = [labelled(rows[at * down : (at + 1) * down], 14, 99) for at in range(across)]
-    return [rule("The load", width), *beside(blocks, widths, 0)]
+    across = max(1, min(4, (width + 2) // 27))
+    widths, down = shares(width, across, 2), len(rows) // across
+    blocks = [labelled(rows[at * down : (at + 1) * down], 13, 99) for at in range(across)]
+    return [rule("The load", width), *beside(blocks, widths)]
