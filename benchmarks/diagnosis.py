@@ -29,7 +29,7 @@ TRUE_SPEEDS = (0.8, 1.0, 1.2)
 NOISE = 0.08
 SYMPTOMS = ("slow", "slower_than_twin")
 RIGHT_CAUSE_TARGET = 0.95
-WATCHED_AFTER_S = 20  # past the time by which a scenario shows, for wrong findings that come late
+WATCHED_AFTER_S = 30  # past the time by which a scenario shows, for wrong findings that come late
 
 
 def frames(scenario, seconds, seed, truth):

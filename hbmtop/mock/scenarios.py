@@ -75,7 +75,6 @@ SCENARIOS = {
         script=then(traffic(Traffic(clients=32, input_len=9000, spread=0.2))),
         traffic=(_STEADY, Traffic(clients=32)),
         model=_LONG,
-        shown_at_s=50,
     ),
     "long-prefill": Scenario(
         "One prompt of 130k tokens at a time, so no token comes for many seconds",
@@ -86,12 +85,14 @@ SCENARIOS = {
         "Every prompt starts with the same 2,560 tokens",
         "prefix_cache",
         traffic=(_STEADY, Traffic(clients=64, prefix_len=2560, input_len=128, output_len=256)),
+        shown_at_s=12,
     ),
     "speculative": Scenario(
         "Speculative decoding with 3 drafted tokens, 70% accepted",
         "speculation",
         traffic=(_STEADY, Traffic(clients=8)),
         settings={"draft_len": 3, "acceptance": 0.7},
+        shown_at_s=12,
     ),
     "queue": Scenario(
         "More clients than --max-num-seqs lets run",
@@ -99,6 +100,7 @@ SCENARIOS = {
         "busy",
         script=then(traffic(Traffic(clients=160))),
         settings={"max_num_seqs": 64},
+        shown_at_s=12,
     ),
     "half-speed": Scenario(
         "Half speed, with nothing else to see", "slow", "slow", script=then(server_fault(speed=0.5))
@@ -116,6 +118,7 @@ SCENARIOS = {
         "slow",
         FAULTY_GPU,
         then(gpu_fault(held_mhz=690, held_by=SW_THERMAL | HW_THERMAL | HW_SLOWDOWN, core_c=89)),
+        shown_at_s=35,
     ),
     "power-brake": Scenario(
         "The chassis pulls one GPU's power brake",
@@ -131,9 +134,15 @@ SCENARIOS = {
         FAULTY_GPU,
         then(gpu_setting(limit_w=250.0)),
         also=("power_limit_low",),
+        shown_at_s=35,
     ),
     "locked-clock": Scenario(
-        "One GPU's SM clock is locked at 600 MHz", "sm_clock_low", "slow", FAULTY_GPU, then(gpu_setting(locked_mhz=600))
+        "One GPU's SM clock is locked at 600 MHz",
+        "sm_clock_low",
+        "slow",
+        FAULTY_GPU,
+        then(gpu_setting(locked_mhz=600)),
+        shown_at_s=35,
     ),
     "weak-gpu": Scenario(
         "One GPU slows its group; its clocks and flags are normal, and only its power differs",
@@ -148,13 +157,15 @@ SCENARIOS = {
         gpu=FAULTY_GPU,
         script=then(gpu_setting(range(4, 8), memory_clock_mhz=1593)),
     ),
-    "hot-hbm": Scenario("One GPU's HBM is at 94 C", "hbm_hot", gpu=FAULTY_GPU, script=then(gpu_fault(hbm_c=94))),
+    "hot-hbm": Scenario(
+        "One GPU's HBM is at 94 C", "hbm_hot", gpu=FAULTY_GPU, script=then(gpu_fault(hbm_c=94)), shown_at_s=12
+    ),
     "kv-full": Scenario(
         "Many long requests fill the KV pool, and then are preempted",
         "kv_full",
         "kv_full",
         script=then(traffic(Traffic(clients=240, input_len=1400, output_len=2400, spread=0.07))),
-        shown_at_s=100,
+        shown_at_s=85,
     ),
     "cpu-bound": Scenario(
         "The engine fills one CPU core, and the GPUs wait",
@@ -173,15 +184,21 @@ SCENARIOS = {
         "eager_mode",
         traffic=(_STEADY, Traffic(clients=8)),
         settings={"eager": True},
+        shown_at_s=12,
     ),
     "offload": Scenario(
         "The server was started with --cpu-offload-gb 8",
         "offload",
         traffic=(_STEADY, Traffic(clients=16)),
         settings={"cpu_offload_gb": 8},
+        shown_at_s=12,
     ),
     "nvlink-down": Scenario(
-        "Two of one GPU's 18 NVLinks go down", "nvlink_down", gpu=FAULTY_GPU, script=then(gpu_fault(nvlinks_down=2))
+        "Two of one GPU's 18 NVLinks go down",
+        "nvlink_down",
+        gpu=FAULTY_GPU,
+        script=then(gpu_fault(nvlinks_down=2)),
+        shown_at_s=12,
     ),
     "nvlink-unused": Scenario(
         "All-reduce goes over PCIe, as with NCCL_P2P_DISABLE=1",
@@ -190,7 +207,11 @@ SCENARIOS = {
         script=then(server_fault(over_pcie=True, speed=0.55)),
     ),
     "narrow-pcie": Scenario(
-        "One GPU's PCIe link falls to 4 lanes", "pcie_narrow", gpu=FAULTY_GPU, script=then(gpu_fault(pcie_width=4))
+        "One GPU's PCIe link falls to 4 lanes",
+        "pcie_narrow",
+        gpu=FAULTY_GPU,
+        script=then(gpu_fault(pcie_width=4)),
+        shown_at_s=12,
     ),
     "ecc": Scenario(
         "One GPU has two uncorrected ECC errors, and a row to remap",
@@ -198,8 +219,9 @@ SCENARIOS = {
         gpu=FAULTY_GPU,
         script=then(gpu_fault(ecc_uncorrected=2, remap_pending=True)),
         also=("remap_pending",),
+        shown_at_s=12,
     ),
-    "xid": Scenario("One GPU reports Xid 31, and goes on", "xid", gpu=FAULTY_GPU, script=then(xid(31))),
+    "xid": Scenario("One GPU reports Xid 31, and goes on", "xid", gpu=FAULTY_GPU, script=then(xid(31)), shown_at_s=12),
     "lost-gpu": Scenario(
         "One GPU falls off the bus, and its server hangs",
         "gpu_lost",
@@ -220,7 +242,7 @@ SCENARIOS = {
         "slower_than_twin",
         "slow",
         script=then(server_fault(speed=0.85)),
-        shown_at_s=70,
+        shown_at_s=40,
     ),
     "down": Scenario("The server exits", "server_down", "down", script=then(exit_server), shown_at_s=15),
     "restart": Scenario(
@@ -236,6 +258,7 @@ SCENARIOS = {
         "unknown",
         traffic=(_STEADY, Traffic(clients=8)),
         true_model="llama-2-7b",
+        shown_at_s=12,
     ),
 }
 

@@ -31,7 +31,7 @@ class Scenario:
     gpu: int | None = None  # the GPU that the finding must name
     script: Sequence[tuple[float, Action]] = ()
     also: tuple[str, ...] = ()  # other warnings that may come of it, beside slowness
-    shown_at_s: int = 35  # by when the finding stands
+    shown_at_s: int = 26  # by when the finding stands
     traffic: tuple[Traffic, Traffic] = (Traffic(clients=64), Traffic(clients=56))
     model: str = "llama-2-70b"
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the second server's Setup

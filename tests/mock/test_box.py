@@ -21,7 +21,7 @@ def under(setter, *values):
     box = MockBox(virtual=True)
     for index in range(4):
         getattr(box.nvml, f"nvmlDevice{setter}")(box.nvml.nvmlDeviceGetHandleByIndex(index), *values)
-    *_, frame = play(box, 16)
+    *_, frame = play(box, 16, 2)
     return frame.servers[0], frame.gpus[0]
 
 
@@ -47,7 +47,7 @@ def test_the_mock_driver_answers_every_call_of_the_collector_under_pynvmls_names
 
 @pytest.mark.parametrize("batch", [1, 16, 128])
 def test_the_scheduler_agrees_with_the_predictors_closed_loop(batch):
-    frames = list(play(MockBox(Scenario("", traffic=(Traffic(clients=batch), Traffic())), virtual=True), 61))
+    frames = list(play(MockBox(Scenario("", traffic=(Traffic(clients=batch), Traffic())), virtual=True), 90, 30))
     measured = (frames[-1].servers[0].generation_tokens - frames[0].servers[0].generation_tokens) / 60
     expected = predict(h100_setup("llama-2-70b", tp=4, engine_version="0.32.0"), Load(batch)).expected_tokens_per_s
     assert measured == pytest.approx(expected, rel=0.1)

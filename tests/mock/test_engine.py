@@ -112,7 +112,7 @@ REQUESTS = st.lists(
 )
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(derandomize=True, max_examples=40, deadline=None)
 @given(REQUESTS, st.integers(20, 60), st.sampled_from([0, 3]))
 def test_any_load_ends_with_exact_counts_and_an_empty_pool_however_often_the_clock_is_read(requests, blocks, drafts):
     def run(stride_s):

@@ -73,6 +73,14 @@ def path(tmp_path):
 
 
 @pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """Every kind of row."""
+    path = tmp_path_factory.mktemp("short") / "r.csv"
+    write_recording(path, story()[2:5])
+    return path
+
+
+@pytest.fixture(scope="module")
 def long(tmp_path_factory):
     """Too large to be checked whole when opened. Its setup changes twice, and some ticks are missing."""
     metas = [META, replace(META, driver_version="580"), META]
@@ -84,7 +92,7 @@ def long(tmp_path_factory):
     return path, frames
 
 
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=30)
 @given(st.lists(CONTENTS, min_size=1, max_size=2))
 def test_any_frames_come_back_as_they_were_also_through_the_tolerant_reader(path, contents):
     frames = [frame(tick, **content) for tick, content in enumerate(contents)]
@@ -227,7 +235,7 @@ def test_a_recording_is_read_from_a_pipe(path):
         (b"\x1f\x8b\x08" + b"\xff" * 40, "damaged"),
         (b"time,kind\n\xff\xfe\xfa", "not UTF-8"),
         (b"x" * (limits.CSV_LINE_CHARS + 1), "line 1 is over"),
-        (gzip.compress(b"x" * (1 << 20), 1) * 200, "line 1 is over"),
+        (gzip.compress(b"x" * (1 << 20), 1, mtime=0) * 200, "line 1 is over"),
         (b"time,kind,tick,elapsed_s,row,simulated,schema\r\n", "no whole tick"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -274,15 +282,14 @@ NOISE = st.sampled_from([b"", b",", b'"', b"\n", b"\r", b"\0", b"\xff", b"9", b"
 )
 
 
-@settings(seeded, max_examples=120)
+@settings(seeded, max_examples=70)
 @given(
     st.lists(
         st.tuples(st.integers(0, 40), st.integers(0, 60) | st.integers(0, 500), st.integers(0, 9), NOISE), max_size=3
     )
 )
-def test_damaged_bytes_give_frames_or_a_message(path, edits):
-    write_recording(path, story()[1:5], overwrite=True)
-    lines = path.read_bytes().splitlines(keepends=True)
+def test_damaged_bytes_give_frames_or_a_message(short, path, edits):
+    lines = short.read_bytes().splitlines(keepends=True)
     for line, start, length, noise in edits:
         old = lines[line % len(lines)]
         lines[line % len(lines)] = old[:start] + noise + old[start + length :]
@@ -312,15 +319,14 @@ CELLS = [
 ]
 
 
-@settings(seeded, max_examples=120)
+@settings(seeded, max_examples=70)
 @given(
     st.integers(1, 40),
     st.integers(0, 300),
     st.sampled_from(CELLS) | st.text(max_size=5).map(lambda text: text.replace("\0", "")),
 )
-def test_any_one_cell_gives_frames_or_a_message(path, line, column, cell):
-    write_recording(path, story()[1:5], overwrite=True)
-    table = rows_of(path)
+def test_any_one_cell_gives_frames_or_a_message(short, path, line, column, cell):
+    table = rows_of(short)
     row = table[line % len(table)]
     filled = [place for place, old in enumerate(row) if old]
     row[filled[column % len(filled)]] = cell

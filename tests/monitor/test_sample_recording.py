@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hbmtop.mock.box import MockBox
 from hbmtop.monitor.fields import as_dict
 from hbmtop.monitor.frame import ROW_TYPES
 from hbmtop.monitor.recorded.encode import COLUMNS, LEADING
@@ -16,7 +17,7 @@ from hbmtop.monitor.recorder import write_recording
 from hbmtop.monitor.recording import Recording
 from hbmtop.outputs.report.content import build_report
 from hbmtop.outputs.report.digest import digest
-from tests.support import mock_frames
+from tests.support import play
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recording-v1.csv"
 
@@ -54,7 +55,7 @@ def test_version_1_gives_a_report_with_its_roofline():
 
 @pytest.mark.parametrize("scenario", ["hot-gpu", "lost-gpu", "restart", "speculative", "foreign-process"])
 def test_a_monitors_frames_come_back_equal(tmp_path, scenario):
-    frames = mock_frames(scenario, 30)
+    frames = list(play(MockBox(scenario, virtual=True), 33, 3))
     write_recording(tmp_path / "r.csv", frames)
     with Recording(tmp_path / "r.csv") as recording:
         assert list(recording.frames()) == frames

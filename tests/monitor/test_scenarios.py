@@ -1,18 +1,20 @@
 """Each scenario of the mock, through the collectors and the monitor, says what it must."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from hbmtop.mock.box import MockBox
 from hbmtop.mock.scenarios import SCENARIOS
-from hbmtop.mock.script import FAULT_AT_S
+from hbmtop.mock.script import FAULT_AT_S, vary
 from hbmtop.mock.server import Truth
+from hbmtop.mock.traffic import Traffic
 from hbmtop.monitor.codes import CODES
 from tests.support import mock_frames, play
 
 FAULTS = [name for name, one in SCENARIOS.items() if one.code and CODES[one.code].severity != "info"]
-QUIET = [name for name in SCENARIOS if name not in FAULTS]
+QUIET = [name for name in SCENARIOS if name not in (*FAULTS, "idle", "varied")]  # those two have their own tests
 SYMPTOMS = {"slow", "slower_than_twin"}
 
 
@@ -57,10 +59,23 @@ def test_a_fault_is_raised_once_and_does_not_flicker(name):
     assert changes == ["happened" if code == "xid" else "raised"]
 
 
+@cache
+def noisy(name, speed):
+    """Long enough for `slower_than_twin` where the server is slow, and for `above_roof` where it is fast."""
+    return mock_frames(name, 30 if speed < 1 else 16, seed=1, truth=Truth(speed, noise=0.08))
+
+
 @pytest.mark.parametrize("speed", [0.8, 1.2])
 @pytest.mark.parametrize("name", QUIET)
 def test_a_quiet_scenario_never_warns_with_the_prediction_20_percent_off_and_noise(name, speed):
-    assert warnings(mock_frames(name, 40, seed=1, truth=Truth(speed, noise=0.08))) == set()
+    assert warnings(noisy(name, speed)) == set()
+
+
+def test_varied_traffic_changes_its_kind_with_no_warning():
+    scenario = replace(SCENARIOS["varied"], script=[(5, vary([Traffic(clients=3)], 60, 60))])
+    played = list(play(MockBox(scenario, virtual=True), 50, 5))
+    assert (played[0].servers[0].running > 50, played[-1].servers[0].running <= 3) == (True, True)
+    assert warnings(played) == set()
 
 
 @pytest.mark.parametrize(
@@ -99,7 +114,7 @@ def test_the_cost_is_what_the_server_lost(name):
     def rate(frames):
         return sum(frame.servers[1].tokens_per_s for frame in frames[-10:]) / 10
 
-    lost = rate(frames("healthy", 71)[: len(frames(name))]) - rate(frames(name))
+    lost = rate(frames("healthy", 41)[: len(frames(name))]) - rate(frames(name))
     assert finding(name).cost_tokens_per_s == pytest.approx(lost, rel=0.25)
 
 
@@ -114,14 +129,15 @@ def test_a_cause_that_was_found_is_not_ruled_out():
 
 
 def test_the_quiet_scenarios_really_hold_what_could_mislead():
-    assert any("sw_power_cap" in frame.gpus[5].throttle for frame in frames("prefill-power-cap"))
-    counts = [frame.servers[1].generation_tokens for frame in frames("long-prefill")]
+    assert any("sw_power_cap" in frame.gpus[5].throttle for frame in noisy("prefill-power-cap", 1.2))
+    counts = [frame.servers[1].generation_tokens for frame in noisy("long-prefill", 0.8)]
     assert max(map(counts.count, counts)) > 12
     assert {server.status for frame in frames("idle") for server in frame.servers} == {"idle"}
+    assert warnings(frames("idle")) == set()
 
 
 def test_the_slower_twin_is_told_even_within_the_models_range():
-    servers = mock_frames("slow-twin", 45, truth=Truth(1.06))[-1].servers
+    servers = mock_frames("slow-twin", 40, truth=Truth(1.06))[-1].servers
     assert [one.status for one in servers] == ["ok", "slow"]
     assert servers[1].expected_low_tokens_per_s < servers[1].tokens_per_s
 
@@ -140,7 +156,7 @@ def test_speed_is_withheld_while_the_pool_is_full():
 
 
 def test_a_restart_goes_down_and_recovers_with_no_spike():
-    played = mock_frames("restart", 55)
+    played = mock_frames("restart", 45)
     servers = [frame.servers[1] for frame in played]
     statuses = list(dict.fromkeys(server.status for server in servers[4:] if server.status not in ("unknown", "idle")))
     assert (statuses, servers[-1].status) == (["ok", "down", "starting"], "ok")
@@ -153,14 +169,14 @@ def test_a_restart_goes_down_and_recovers_with_no_spike():
 def test_a_fault_that_ends_is_cleared():
     box = MockBox("half-speed", virtual=True)
     with box.now() as world:
-        world.at(25, lambda _: setattr(world.servers[1].faults, "speed", 1.0))
-    played = list(play(box, 70))
+        world.at(22, lambda _: setattr(world.servers[1].faults, "speed", 1.0))
+    played = list(play(box, 56, 2))
     assert [one.change for frame in played for one in frame.events if one.code == "slow"] == ["raised", "cleared"]
     assert (played[-1].servers[1].status, played[-1].findings) == ("ok", ())
 
 
-@pytest.mark.parametrize("interval_s", [0.25, 5, 15])
+@pytest.mark.parametrize("interval_s", [0.4, 5, 15])
 @pytest.mark.parametrize("name", ["healthy", "half-speed", "stalled"])
 def test_the_verdict_does_not_depend_on_the_interval(name, interval_s):
-    *_, last = play(MockBox(name, virtual=True), max(28, 5 * interval_s + 10), interval_s)
+    *_, last = play(MockBox(name, virtual=True), max(24, 5 * interval_s + 10), interval_s, gpm=False)
     assert [server.status for server in last.servers] == ["ok", SCENARIOS[name].status]

@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass
 from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 from hbmtop.base import limits
 from hbmtop.base.errors import HbmtopError
@@ -95,7 +95,7 @@ class Layout:
         ]
 
     def _plan(self, kind: str) -> Iterator[tuple[str, int | None, Reader, Any]]:
-        hints = get_type_hints(ROW_TYPES[kind])
+        hints = ROW_TYPES[kind].__annotations__
         for column in columns(ROW_TYPES[kind]):
             choices, place = _CHOICES.get((kind, column.name)), self._places.get(column.name)
             reader: Reader
