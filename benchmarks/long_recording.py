@@ -3,7 +3,7 @@
     python -m benchmarks.long_recording [--hours 24] [--keep FILE.csv]
 
 The day is five minutes of the mock's `hot-gpu` scenario over and over, written by the real recorder: its rows are as
-long as real ones, and a finding stands nearly all the time.
+long as real ones, and a finding stands nearly all the time. Last, its cost is held against that of its first tenth.
 """
 
 import argparse
@@ -73,6 +73,38 @@ def timed(action, *arguments):
     return time.monotonic() - start_s
 
 
+def costs(path):
+    """CPU seconds for each thing that a replay does with the file, the least of five tries."""
+
+    def cpu_s(action):
+        start_s = time.process_time()
+        action()
+        return time.process_time() - start_s
+
+    tries = []
+    for _ in range(5):
+        with Recording(path) as recording:
+            moments = random.Random(0).choices(range(int(recording.last.elapsed_s)), k=50)
+            parts = {
+                "open": lambda: Recording(path).close(),
+                "50 seeks": lambda: [*map(recording.frame_at, moments)],  # noqa: B023 (called at once)
+                "list the events": recording.events,
+            }
+            tries.append({name: cpu_s(action) for name, action in parts.items()})
+    least = {name: min(one[name] for one in tries) for name in parts}
+    return least | {"all of these": sum(least.values())}
+
+
+def against_a_tenth(path):
+    with tempfile.NamedTemporaryFile(suffix=".csv") as tenth, path.open("rb") as whole:
+        tenth.write(whole.read(path.stat().st_size // 10))
+        tenth.flush()
+        short, long = costs(Path(tenth.name)), costs(path)
+    print("ten times the length, in CPU time (target: at most 10 times)")
+    for name, short_s in short.items():
+        print(f"  {name}: {short_s * 1e3:.1f} ms, then {long[name] * 1e3:.1f} ms: {long[name] / short_s:.1f} times")
+
+
 def main():
     with day(__doc__) as path:
         first_s, seek_s, peak_mb = replay_on_a_terminal(path)
@@ -85,6 +117,7 @@ def main():
                 f"seek, 200 at random: median {seeks[100] * 1e3:.1f} ms, worst {seeks[-1] * 1e3:.1f} ms (target 1,000)"
             )
             print(f"every event, for the first jump to a finding: {timed(recording.events):.2f} s (target 1)")
+        against_a_tenth(path)
 
 
 if __name__ == "__main__":
