@@ -21,9 +21,10 @@ _STATUS_OF_CODE = {
     "slower_than_twin": "slow",
     "queue": "busy",
 }
-# A standing finding hides these of the same server or GPU, which say the same less well.
+# A standing finding hides these of the same server or GPU, which say the same less well, or no longer hold.
 _HIDES = {
-    "kv_full": ("kv_filling", "queue"),
+    "kv_full": ("kv_filling", "queue", "light_load"),
+    "queue": ("light_load",),
     "slow": ("slower_than_twin", "below_range"),
     "slower_than_twin": ("below_range",),
     "power_capped": ("power_limit_low",),

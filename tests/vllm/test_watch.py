@@ -5,6 +5,7 @@ import re
 import signal
 import statistics
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -70,17 +71,31 @@ def test_with_a_small_pool_headroom_falls_to_nothing_and_requests_wait(vllm, tmp
     assert row(full, server)["kv_headroom_requests"] == 0
 
 
+@contextmanager
+def stopped(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 def test_a_stopped_engine_reads_stalled_then_recovers_and_a_dead_one_reads_down(vllm, tmp_path):
-    with tiny_server(vllm, tmp_path) as server, JsonWatch() as watch, clients(server.url, 4, 32, 1000):
-        last = watch.until(lambda frame: row(frame, server).get("tokens_per_s"), 300)
+    with tiny_server(vllm, tmp_path) as server, JsonWatch() as watch:
+        until_status(watch, server, "idle")
         (core,) = (one for one in engine_processes(server) if "EngineCore" in one.name())
-        core.send_signal(signal.SIGSTOP)
-        try:
-            stalled = until_status(watch, server, "stalled")
-        finally:
-            core.send_signal(signal.SIGCONT)
-        until_status(watch, server, "ok", "unknown")
-        server.stop()
-        down = row(until_status(watch, server, "down"), server)
-    print(f"\nStalled {stalled['elapsed_s'] - last['elapsed_s']:.0f} s after SIGSTOP.")
+        with stopped(core), clients(server.url, 1, 32, 8):
+            while_idle = until_status(watch, server, "stalled")
+        until_status(watch, server, "ok", "unknown", "idle")
+        with clients(server.url, 4, 32, 1000):
+            last = watch.until(lambda frame: row(frame, server)["running"] == 4, 300)
+            with stopped(core):
+                stalled = until_status(watch, server, "stalled")
+                silent = watch.until(lambda frame: "No token and no change" in str(frame["findings"]), 300)
+            until_status(watch, server, "ok", "unknown")
+            server.stop()
+            down = row(until_status(watch, server, "down"), server)
+    by_stop_s, by_counters_s = (frame["elapsed_s"] - last["elapsed_s"] for frame in (stalled, silent))
+    print(f"\nStalled {by_stop_s:.0f} s after SIGSTOP; by the counters alone, after {by_counters_s:.0f} s.")
+    assert row(while_idle, server)["running"] == 0 and f"kill -CONT {core.pid}" in str(while_idle["findings"])
     assert (down["tokens_per_s"], down["running"]) == (None, None)

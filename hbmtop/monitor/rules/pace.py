@@ -72,6 +72,12 @@ def _explained(view: ServerView, symptom: str, advice: str, cost: float | None) 
     return Claim(message, advice, cost, ruled_out=ruled_out, unseen=unseen)
 
 
+def _doubts(view: ServerView) -> str:
+    """What the predictor does not model of this architecture. A baseline has measured it."""
+    setup = view.facts.setup
+    return "".join(f"{doubt} " for doubt in setup.model.warnings) if setup and not view.server.baseline else ""
+
+
 def _speed_over(view: ServerView, least_busy_s: float) -> float | None:
     """Of the latest work that took this long, however long ago it began."""
     for moment in reversed(view.scene.past):
@@ -95,7 +101,7 @@ def slow(view: ServerView) -> Claim | None:
         return None
     symptom = f"It runs at {percent(speed)} of {'its baseline' if view.server.baseline else 'expected'}"
     advice = "Compare its vLLM version and flags with a good run's, and look for fallback kernels in its log."
-    return _explained(view, symptom, advice, view.shortfall_tokens_per_s)
+    return _explained(view, symptom, _doubts(view) + advice, view.shortfall_tokens_per_s)
 
 
 def below_range(view: ServerView) -> Claim | None:
@@ -107,7 +113,7 @@ def below_range(view: ServerView) -> Claim | None:
         message = f"{percent(server.speed)} of its baseline is a little under the usual range."
     advice = "" if server.baseline else "A baseline from `hbmtop run --save-baseline` would tell."
     ruled_out, unseen = _survey(view)
-    return Claim(message, advice, ruled_out=ruled_out, unseen=unseen)
+    return Claim(message, _doubts(view) + advice, ruled_out=ruled_out, unseen=unseen)
 
 
 def _beats_roof(view: ServerView) -> bool:
@@ -129,7 +135,7 @@ def above_roof(view: ServerView) -> Claim | None:
         return None
     figures = f"{rate(server.tokens_per_s)} tok/s is above the roof of {rate(server.roof_tokens_per_s)}"
     message = f"{figures}, so the setup given ({server.model}, {server.precision}, TP {server.tp}) must be wrong."
-    return Claim(message, "Give the true --model, --precision, and --gpus or --accelerator and --tp.")
+    return Claim(message, f"{_doubts(view)}Give the true --model, --precision, and --gpus or --accelerator and --tp.")
 
 
 def find_twins(views: Sequence[ServerView]) -> None:

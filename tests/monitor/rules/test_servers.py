@@ -28,6 +28,16 @@ def test_a_speed_between_the_threshold_and_the_range_is_only_information():
     assert (found.code, found.severity) == ("below_range", "info")
 
 
+@pytest.mark.parametrize(
+    ("code", "server"),
+    [("slow", HALF), ("below_range", HALF | {"speed": 0.7}), ("above_roof", {"roof_tokens_per_s": 100.0})],
+)
+def test_a_verdict_against_the_prediction_says_what_the_predictor_does_not_model(code, server):
+    odd = {"setup": setup(model=replace(setup().model, warnings=("Its Mamba layers are not modelled.",)))}
+    assert "Mamba" in said(code, server=server, facts=odd)
+    assert "Mamba" not in said(code, server=server | {"baseline": True}, facts=odd)
+
+
 def test_one_badly_timed_burst_is_not_slow():
     healthy = [box(server={"busy_pct": 30.0}, facts={"work_s": 0.3 * at, "busy_s": 0.3 * at}) for at in range(41)]
     burst = box(server=HALF | {"busy_pct": 22.0}, facts={"work_s": 13.1, "busy_s": 14.2})
@@ -156,6 +166,11 @@ LIGHT = {"decode_batch": 2.0, "tokens_per_s": 120.0, "tpot_ms": 16.7}
 def test_a_note_that_outlives_its_rule_does_not_call_the_box_fine_beside_a_new_fault():
     frames = judged([box(server=LIGHT)] * 7 + [box(server=LIGHT, gpus={1: {"throttle": ("hw_thermal",)}})])
     assert [frame.findings[-1].message[:17] for frame in frames[-2:]] == ["The box is fine: ", "The load is light"]
+
+
+def test_the_load_is_no_longer_called_light_beside_a_queue():
+    frames = judged([box(server=LIGHT)] * 7 + [box(server={"waiting": 90})] * 4)
+    assert [one.code for one in frames[-1].findings] == ["queue"]
 
 
 def test_one_weak_gpu_is_not_ruled_out_beside_one_that_is_throttled():
