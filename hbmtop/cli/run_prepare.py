@@ -11,14 +11,13 @@ from hbmtop.base.text import inert, say
 from hbmtop.base.units import count, duration
 from hbmtop.cli.run_plan import Plan, plan_own_servers
 from hbmtop.cli.run_request import Request
-from hbmtop.cli.run_session import load, report
+from hbmtop.cli.run_session import RunMonitor, load, report
 from hbmtop.cli.run_urls import plan_running_servers
 from hbmtop.collectors.http import HttpError
 from hbmtop.collectors.nvml import read_gpus
 from hbmtop.collectors.vllm_flags import flags_text
 from hbmtop.monitor.baseline import Baseline, load_baseline
 from hbmtop.monitor.frame import Finding
-from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.point import Point
 from hbmtop.monitor.sources import Sources
 from hbmtop.outputs.run_summary import render_plan, render_summary
@@ -137,7 +136,7 @@ def carry_out(request: Request) -> None:
         if request.dry_run:
             report(request, description)
             return
-        monitor = Monitor(
+        monitor = RunMonitor(
             (), sources, discover=False, interval_s=request.interval_s, baseline=baseline, gpm=request.gpm
         )
         stack.callback(monitor.close)

@@ -69,6 +69,10 @@ class Request:
         if self.resume and (self.record is None or self.overwrite):
             cause = "cannot be used with --overwrite" if self.record else "needs the recording of the sweep"
             raise UsageError(f"--resume {cause}.", "Repeat the sweep's command, with --record FILE.csv --resume.")
+        if self.resume and self.save_baseline:
+            raise UsageError(
+                "A resumed sweep would save a baseline of its last points only.", "Leave out --save-baseline."
+            )
         if self.record and self.save_baseline and self.record.resolve() == self.save_baseline.resolve():
             raise UsageError("--record and --save-baseline name the same file.", "Give each its own.")
         if self.record and not self.dry_run:

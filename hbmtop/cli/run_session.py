@@ -19,6 +19,7 @@ from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.point import Point
 from hbmtop.monitor.recorder import Recorder
 from hbmtop.monitor.session import Session
+from hbmtop.monitor.target import Target
 from hbmtop.outputs.run_summary import render_summary, summary_dict
 from hbmtop.workloads.clocks import Clocks
 from hbmtop.workloads.experiment import Experiment
@@ -28,6 +29,20 @@ from hbmtop.workloads.plan import Stage
 
 # These would end the process too, and leave vLLM running.
 _OTHER_FATAL_SIGNALS = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+
+
+class RunMonitor(Monitor):
+    """Once `set_targets` has returned, no tick reads an earlier server: one that a sweep stops must not read down."""
+
+    _between_ticks = threading.Lock()
+
+    def tick(self, wait_s: float | None = None) -> Frame:
+        with self._between_ticks:
+            return super().tick(wait_s)
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        with self._between_ticks:
+            super().set_targets(targets)
 
 
 class _RunSession(Session):

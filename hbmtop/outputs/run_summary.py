@@ -111,6 +111,11 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
     )
 
 
+def _one_or_two_lines(start: str, rest: str, indent: str = "") -> list[str]:
+    whole = _wrapped(f"{start} {rest}", indent)
+    return whole if len(whole) == 1 else [*_wrapped(start, indent), *_wrapped(rest, indent + "  ")]
+
+
 def _reasons(points: Sequence[Point]) -> list[str]:
     alike: dict[tuple[str, str | None], list[str]] = {}
     for point in points:
@@ -129,7 +134,7 @@ def _title(points: Sequence[Point], simulated: bool) -> list[str]:
     first = next((point for point in points if point.url), points[0])
     fixed = tuple(axis for axis in AXES if axis not in _varying(points))
     subject = " on ".join(name for name in (first.model, first.accelerator) if name)
-    return _wrapped(f"{'SIMULATED: ' if simulated else ''}{subject or 'The server'}: {describe(first, fixed)}")
+    return _one_or_two_lines(f"{'SIMULATED: ' if simulated else ''}{subject or 'The server'}:", describe(first, fixed))
 
 
 def _latency(mean_ms: float | None, median_ms: float | None, p99_ms: float | None) -> str:
@@ -187,7 +192,9 @@ def _energy_lines(choice: EnergyChoice, varying: Sequence[str]) -> list[str]:
             f"{choice.energy_saved_pct:.1f}% less energy and {choice.slowdown_pct:.1f}% slower "
             f"than at {describe(fastest, clocks)}"
         )
-    return _wrapped(f"{where}{describe(chosen, clocks)}, {_figures(chosen.joules_per_token)} J a token; {versus}", "  ")
+    return _one_or_two_lines(
+        f"{where}{describe(chosen, clocks)}, {_figures(chosen.joules_per_token)} J a token;", versus, "  "
+    )
 
 
 def render_summary(points: Sequence[Point], max_slowdown_pct: float, *, simulated: bool) -> str:

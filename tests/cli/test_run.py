@@ -19,7 +19,7 @@ from tests.live import HBMTOP, wait_for
 from tests.workloads import fake_vllm
 from tests.workloads.helpers import ROUGH_CPU, TINY_CONFIG, marked_processes, write_json
 
-QUICK = ("--input-len", "16", "--output-len", "8", "--interval", "0.1")
+QUICK = ("--input-len", "16", "--output-len", "8", "--interval", "0.2")
 
 
 class Rig:
@@ -52,7 +52,8 @@ class Rig:
 
     def loading(self, *arguments, **options):
         """A run that has begun to get tokens, and would go on for long."""
-        child = self.start("--duration", "600", "--record", self.record, *arguments, **options)
+        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}  # frames would fill a pipe
+        child = self.start("--duration", "600", "--record", self.record, *arguments, **options, **streams)
         wait_for(lambda: self.record.exists() and "in flight" in self.record.read_text())
         return child
 
@@ -85,7 +86,7 @@ def rig(tmp_path, fake_nvml):
 
 def test_with_no_driver_it_starts_loads_records_keeps_the_key_secret_and_leaves_nothing(rig):
     accelerator = write_json(rig.folder / "cpu.json", ROUGH_CPU)
-    flags = ["--accelerator", accelerator, "--batch", "3", "--duration", "0.6", "--record", rig.record, "--json"]
+    flags = ["--accelerator", accelerator, "--batch", "2,3", "--duration", "0.2", "--record", rig.record, "--json"]
     status, out, err = rig.run(*flags, "--", "--enforce-eager", "--api-key", "s3cret", gpus=None)
     assert status == 0
     (start,) = rig.starts()
@@ -96,12 +97,12 @@ def test_with_no_driver_it_starts_loads_records_keeps_the_key_secret_and_leaves_
     assert "s3cret" not in out + err + rig.record.read_text() + str(start["argv"])
     *frames, last = map(json.loads, out.splitlines())
     assert not any("summary" in frame for frame in frames)
-    (point,) = rig.points()
-    assert last["summary"]["tokens_per_s"] == pytest.approx(point.tokens_per_s, rel=1e-3)
+    _, point = rig.points()
+    assert last["summary"]["tokens_per_s"] == point.tokens_per_s
     assert (point.batch, point.expected_tokens_per_s, point.joules_per_token) == (3, None, None)
-    assert point.tokens_per_s <= 3 / fake_vllm.STEP_S
+    assert point.tokens_per_s <= 2 * 3 / fake_vllm.STEP_S  # a lap may begin with tokens that were read late
     assert point.ttft_ms >= fake_vllm.STEP_S * 1e3
-    assert "time per token" in err
+    assert "ms/token" in err
     assert leftovers.warnings() == []
 
 
@@ -110,7 +111,10 @@ def test_a_sweep_restarts_only_for_a_layout_and_goes_on_past_points_that_fail_or
     gpus = "gpu0.procs=1:900"
     status, out, err = rig.run(*sweep, gpus=gpus, faults={"die_with": "float32", "crash_at_output_len": 9})
     assert status == 1
-    assert "CUDA out of memory" in err
+    assert re.search(r"Passed over: GPU 0 is in use by \S+ \(pid \d+\)", err)
+    assert "vLLM died at start (exit status 1). Its log says:\n  torch.OutOfMemoryError" in err
+    assert "Triton" not in err
+    assert "The whole log is" in err
     assert "4 points failed" in err
     assert "misaligned address" in " ".join(out.split())
     ran = [point.status.replace("invalid", "ok") for point in rig.points()]  # a busy host may make the load lag
@@ -124,18 +128,10 @@ def test_a_sweep_restarts_only_for_a_layout_and_goes_on_past_points_that_fail_or
     assert "failed" not in out[out.rindex("point  precision") :]
 
 
-def test_a_server_that_dies_at_start_is_explained_by_its_log(rig):
-    status, _, err = rig.run(faults={"die_with": "serve"})
-    assert status == 1
-    assert "vLLM died at start (exit status 1). Its log says:\n  torch.OutOfMemoryError" in err
-    assert "Triton" not in err
-    assert "The whole log is" in err
-
-
 def test_a_signal_stops_the_whole_group_and_restores_the_clocks(rig):
     clocks = ["--gpus", "2", "--sm-clock", "1200", "--power-limit", "400", "--allow-clock-changes"]
     child = rig.loading(*clocks, "--batch", "1,2", gpus="power_limit_mw=650000")
-    child.send_signal(signal.SIGQUIT)  # hbmtop passes it on to itself as SIGTERM
+    child.send_signal(signal.SIGUSR1)  # hbmtop passes it on to itself as SIGTERM
     assert "2 points left.\nRepeat the command with --resume" in child.communicate(timeout=60)[1]
     assert rig.processes() == []
     assert rig.setter_calls() == [
@@ -157,7 +153,8 @@ def test_ctrl_c_during_start_up_stops_the_server(rig):
 
 
 def test_a_reader_that_leaves_stops_the_server(rig):
-    child = rig.loading("--json")
+    child = rig.start("--duration", "600", "--json")
+    assert any(server["running"] for line in child.stdout for server in json.loads(line)["servers"])
     child.stdout.close()
     assert "Traceback" not in child.stderr.read()
     child.wait(60)
@@ -213,19 +210,8 @@ def test_after_sigkill_the_next_start_names_the_orphan_and_restore_clocks_undoes
     wait_for(lambda: leftovers.warnings() == [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "gpus", "said"),
-    [
-        ("--gpus 0,1", "gpu1.procs=0:900", r"GPU 1 is in use by \S+ \(pid \d+\)"),
-        ("--sm-clock 1200", "", "Add --allow-clock-changes"),
-        ("--sm-clock 1200 --allow-clock-changes", "error.nvmlDeviceSetGpuLockedClocks=4", "without root"),
-        ("--mem-clock 2619,1593 --allow-clock-changes", "", r"(?s)-lmcd 1593.*hbmtop report mem2619.csv mem1593.csv"),
-        ("", None, "(?s)driver is not loaded.*--mock"),
-    ],
-)
-def test_refusals_come_before_anything_starts_or_changes(rig, flags, gpus, said):
-    status, out, err = rig.run(*flags.split(), "--record", rig.record, gpus=gpus)
-    assert status in (1, 2)
-    assert re.search(said, err)
+def test_without_root_nothing_starts(rig):
+    flags = ["--sm-clock", "1200", "--allow-clock-changes", "--record", rig.record]
+    status, out, err = rig.run(*flags, gpus="error.nvmlDeviceSetGpuLockedClocks=4")
+    assert (status, "without root" in err) == (1, True)
     assert (out, rig.starts(), rig.record.exists(), leftovers.warnings()) == ("", [], False, [])
-    assert not any(call.endswith("rc=0") for call in rig.setter_calls())

@@ -2,28 +2,36 @@
 
 import json
 import math
+import re
 import shlex
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 
 from hbmtop.base import limits
 from hbmtop.base.errors import HbmtopError
-from hbmtop.cli import main, run_plan
+from hbmtop.cli import main, run_plan, run_prepare
+from hbmtop.cli.run_session import RunMonitor
+from hbmtop.mock.box import MockBox
 from hbmtop.monitor.baseline import BaselineBuilder
+from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.recording import Recording
+from hbmtop.monitor.sources import Sources
 from hbmtop.workloads import measure, trial, weights
+from hbmtop.workloads.state import user_folder
 from tests.workloads.fake_vllm import FakeVllm
 
 QUICK = "--input-len 16 --output-len 8 --interval 0.1 --duration 0.3"
+SWEEP = f"{QUICK} --batch 1,2 --json"
 
 
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     def no_driver(nvml):
         if nvml is None:
-            raise HbmtopError("The NVIDIA driver is not loaded.")
+            raise HbmtopError("The NVIDIA driver is not loaded.", "Load it.")
         return read_gpus(nvml)
 
     read_gpus = run_plan.read_gpus
@@ -48,13 +56,17 @@ def summary(out):
     return json.loads(out.splitlines()[-1])["summary"]
 
 
-def test_the_mock_obeys_batch_precision_and_tp_and_says_that_it_is_simulated(run):
-    status, out, err = run(f"--mock --precision int4 --tp 4 --batch 8 {QUICK} --duration 1.5 --json")
+def test_the_mock_obeys_batch_precision_and_tp_and_says_that_it_is_simulated(run, monkeypatch):
+    monkeypatch.setattr(trial, "SHORTEST_LAP_S", 0.05)
+    status, out, err = run(
+        "--mock --precision int4 --tp 4 --batch 8 --input-len 16 --output-len 8 --interval 0.2 --json"
+    )
     frames = [json.loads(line) for line in out.splitlines()]
     (point,) = summary(out)["points"]
     assert status == 0
     assert all(frame["simulated"] for frame in frames)
     assert "SIMULATED" in err
+    assert "time per token" in err
     server = frames[-1]["servers"][0]
     assert (server["gpus"], server["precision"], server["tp"]) == ([0, 1, 2, 3], "int4", 4)
     assert (point["batch"], point["precision"], point["tp"]) == (8, "int4", 4)
@@ -68,7 +80,8 @@ def test_a_clock_sweep_on_the_mock_names_the_setting_of_least_energy(run):
         f"--mock --tp 4 --batch 4 --input-len 16 --output-len 32 --interval 0.1 --duration 2 {clocks} --json"
     )
     high, low = summary(out)["points"]
-    assert low["power_w"] < high["power_w"]
+    clocks_mhz = [gpu["sm_clock_mhz"] for gpu in json.loads(out.splitlines()[-1])["gpus"]]
+    assert [mhz == 1200 for mhz in clocks_mhz] == [True] * 4 + [False] * 4
     least = min(high, low, key=lambda point: point["joules_per_token"])
     assert summary(out)["least_energy"][0]["sm_clock"] == least["sm_clock"]
     assert f"slowdown of 100%:\n  SM {least['sm_clock']} MHz" in err
@@ -134,7 +147,7 @@ def test_a_dry_run_lists_each_point_and_each_start(run, tmp_path):
         "--precision fp16,int4 --tp 1,2,4 --batch 16,64,256 --output-len 128,512 --dry-run --record r.csv"
     )
     rows = [line for line in out.splitlines() if line.split()[0].isdigit() and "vLLM" not in line]
-    assert (status, len(rows), sum("does not fit" in row for row in rows)) == (0, 36, 6)
+    assert (status, len(rows), sum("no fit" in row for row in rows)) == (0, 36, 6)
     assert (out.count("vllm serve"), out.count("docker run")) == (5, 5)
     assert "vllm serve TheBloke/Llama-2-70B-AWQ" in out
     assert "will download (about 138 GB)" in out
@@ -160,6 +173,40 @@ def test_a_gated_model_offers_the_licence_a_folder_and_dummy_weights(run, monkey
     status, _, err = run("--accelerator h100 --tp 4 --vllm true")
     assert status == 1
     assert all(way in err for way in ("huggingface.co/meta-llama/Llama-2-70b-hf", "--model DIR", "--dummy-weights"))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "flags", "said"),
+    [
+        ("idle", "--gpus 0,1", r"GPU 0 is in use by .* \(pid \d+\)"),
+        (None, "--sm-clock 1200", "Add --allow-clock-changes"),
+        (None, "--mem-clock 2619,1593 --allow-clock-changes", "(?s)-lmcd 1593.*hbmtop report mem2619.csv mem1593.csv"),
+    ],
+)
+def test_refusals_come_before_anything_starts_or_changes(run, monkeypatch, tmp_path, scenario, flags, said):
+    nvml = MockBox(scenario, virtual=True).nvml
+    monkeypatch.setattr(run_prepare, "Sources", lambda: Sources(nvml))
+    monkeypatch.setattr(type(nvml), "_set", lambda *_: pytest.fail("a setting was changed"))
+    status, out, err = run(f"--vllm false --dummy-weights {flags} --record r.csv")
+    assert status in (1, 2)
+    assert re.search(said, err)
+    assert (out, list(tmp_path.iterdir()), list(user_folder().glob("*"))) == ("", [], [])
+
+
+def test_a_server_is_not_dropped_in_the_middle_of_a_tick(monkeypatch):
+    """The tick would go on to read a server that the sweep has stopped, and record it as down."""
+    monitor, order = RunMonitor((), MockBox(None, virtual=True).sources), []
+    dropping = threading.Thread(target=lambda: (monitor.set_targets([]), order.append("dropped")))
+    monkeypatch.setattr(Monitor, "tick", lambda *_: (dropping.start(), dropping.join(0.1), order.append("ticked")))
+    monitor.tick()
+    dropping.join()
+    assert order == ["ticked", "dropped"]
+
+
+def test_a_point_on_a_running_server_keeps_the_kv_precision_that_the_server_has(run):
+    with FakeVllm(cache_dtype="fp8") as server:
+        _, out, _ = run(f"--url {server.url} --model llama-2-7b --precision fp16 --accelerator h100 --tp 1 {SWEEP}")
+    assert [point["kv_dtype"] for point in summary(out)["points"]] == ["fp8"] * 2
 
 
 def test_resume_refuses_another_sweep_and_has_nothing_to_do_after_a_whole_one(run, tmp_path):
@@ -217,6 +264,8 @@ MANY = ",".join(map(str, range(1, 102)))
         ("--mock --save-baseline no/such/b.json", 1, "Cannot write"),
         ("--mock --record a --save-baseline ./a", 2, "same file"),
         (f"--mock --tp 8 --precision int4 --baseline {BASELINE}", 1, "is refused"),
+        ("", 1, "driver is not loaded.\nLoad it.\nOr try --mock"),
+        ("--mock --record r.csv --resume --save-baseline b.json", 2, "Leave out --save-baseline"),
         ("--mock --resume", 2, "--record FILE.csv --resume"),
         ("--accelerator h100 --tp 4 --vllm no/such/vllm", 1, "not a program"),
         ("--dry-run --precision int8", 2, "--checkpoint int8=PATH_OR_ID"),

@@ -15,7 +15,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-STEP_S = 0.004
+STEP_S = 0.01
 BAD_START = """\
 (VllmWorker-0 pid=7) ERROR 12-25 10:35:55 [config.py:35] Failed to import Triton kernels. Error: No module named 'x'
 (EngineCore pid=6) ERROR 12-25 10:35:56 [core.py:9] Traceback (most recent call last):
@@ -65,7 +65,8 @@ class FakeVllm(ThreadingHTTPServer):
             "num_preemptions_total": 0,
         }
         lines = [f'vllm:{name}{{engine="0",model_name="tiny"}} {value}' for name, value in values.items()]
-        lines += ['vllm:cache_config_info{block_size="16",engine="0",num_gpu_blocks="1000"} 1.0']
+        dtype = self.faults.get("cache_dtype", "auto")
+        lines += [f'vllm:cache_config_info{{block_size="16",cache_dtype="{dtype}",engine="0",num_gpu_blocks="1000"}} 1']
         return "\n".join(["# metrics", *([] if self.faults.get("no_stats") else lines), ""])
 
 
@@ -123,7 +124,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, prompt_tokens, tokens):
         for sent in range(1, tokens + 1):
-            time.sleep(STEP_S)
+            time.sleep(self.server.faults.get("step_s", STEP_S))
             self.server.add(generated=1, prompt=prompt_tokens * (sent == 1))
             self.event(json.dumps({"choices": [{"text": "a"}], "usage": {"completion_tokens": sent}}))
 

@@ -16,7 +16,7 @@ def to(url, key=None):
 
 
 def test_it_holds_exactly_the_batch_past_the_usual_cap_of_100_and_hangs_up_at_the_end():
-    with FakeVllm() as server:
+    with FakeVllm(step_s=0.3) as server:
         with Generator([to(server.url)], 120, 20, 100_000):
             wait_for(lambda: server.counts["running"] == 120)
         wait_for(lambda: server.counts["running"] == 0)
