@@ -51,8 +51,8 @@ def rows(report, title):
     ]
 
 
-def watched(servers, **changes):
-    return [frame(tick, gpus=(), servers=(server,), **changes) for tick, server in enumerate(servers)]
+def watched(servers, every_s=1, **changes):
+    return [frame(n * every_s, gpus=(), servers=(server,), **changes) for n, server in enumerate(servers)]
 
 
 def serving(rate, status="ok", **values):
@@ -88,9 +88,9 @@ def test_gpus_alone_are_not_judged_for_speed(report):
 
 
 def test_two_seconds_of_trouble_survive_the_thinning_of_a_long_recording(report, monkeypatch):
-    monkeypatch.setattr("hbmtop.outputs.report.digest._ROWS_A_SERVER", 100)
-    found = report(watched([serving(2000)] * 503 + [serving(0, "stalled")] * 2 + [serving(2000)] * 495))
-    assert "stalled for 2 s of 17 min" in found.verdicts[0].headline
+    monkeypatch.setattr("hbmtop.outputs.report.digest._ROWS_A_SERVER", 30)
+    found = report(watched([serving(2000)] * 153 + [serving(0, "stalled")] * 2 + [serving(2000)] * 145))
+    assert "stalled for 2 s of 5 min" in found.verdicts[0].headline
     assert 0 in charts(found, "Speed, llama")[0].series[0].y
 
 
@@ -148,6 +148,8 @@ def test_the_mocks_hot_gpu_comes_first_and_its_work_lies_under_the_roofline(repo
         ({}, "OK", "2 points: 2 in range"),
         ({"tokens_per_s": 1600.0}, "OK", "batch 64 gave 1,600 tokens/s, expected 2,000 (80%): below the range"),
         ({"tokens_per_s": 800.0}, "SLOW", "Slow at 1 of 2 points"),
+        ({"tokens_per_s": 800.0, "power_limit": 250, "power_w": 960.0}, "OK", "1 at the power limit set"),
+        ({"tokens_per_s": 800.0, "power_limit": 700, "power_w": 960.0}, "SLOW", "Slow at 1 of 2 points"),
         ({"tokens_per_s": 9000.0}, "OK", "1 above the range"),  # valid over the roof: it speculated
         ({"status": "invalid", "tokens_per_s": 9000.0}, "PARTIAL", "Fastest: batch 16"),
         ({"status": "does_not_fit", "tokens_per_s": None}, "OK", "1 in range, 1 did not fit"),
@@ -272,31 +274,35 @@ def test_noise_alone_is_called_a_change_at_most_one_time_in_twenty():
     assert 0 < 1000 - readings.count("within noise") <= 50
 
 
-def loaded(batch, seconds, factor=1.0):
+def windows(servers, **changes):
+    return watched(servers, 10, **changes)
+
+
+def loaded(batch, amount, factor=1.0):
     per_request = factor * (60 - batch / 8)
-    return [replace(serving(batch * per_request, decode_batch=batch, context_tokens=700.0), speed=factor)] * seconds
+    return [replace(serving(batch * per_request, decode_batch=batch, context_tokens=700.0), speed=factor)] * amount
 
 
 def test_more_traffic_is_not_taken_for_a_change_of_speed(report):
-    before, after = loaded(8, 120) + loaded(128, 40), loaded(8, 40) + loaded(128, 120)
-    assert report(watched(before), watched(after)).verdicts[0].label == "SAME"
-    verdict = report(watched(before), watched(loaded(8, 40, 0.9) + loaded(128, 120, 0.9))).verdicts[0]
+    before, after = loaded(8, 12) + loaded(128, 4), loaded(8, 4) + loaded(128, 12)
+    assert report(windows(before), windows(after)).verdicts[0].label == "SAME"
+    verdict = report(windows(before), windows(loaded(8, 4, 0.9) + loaded(128, 12, 0.9))).verdicts[0]
     assert verdict.headline.startswith("B is slower than A: -10.0% at equal load")
 
 
 def test_with_no_load_in_common_speed_is_compared_against_expected(report):
-    verdict = report(watched(loaded(8, 60)), watched(loaded(128, 60, 0.5))).verdicts[0]
+    verdict = report(windows(loaded(8, 6)), windows(loaded(128, 6, 0.5))).verdicts[0]
     assert "-50.0% after allowing for the load" in verdict.headline
 
 
 def test_a_little_equal_load_does_not_hide_a_slowdown_in_the_rest(report):
-    after = loaded(8, 40) + loaded(32, 200, 0.5)
-    assert report(watched(loaded(8, 240)), watched(after)).verdicts[0].label == "SLOWER"
+    after = loaded(8, 4) + loaded(32, 20, 0.5)
+    assert report(windows(loaded(8, 24)), windows(after)).verdicts[0].label == "SLOWER"
 
 
 def test_speed_against_expected_does_not_decide_between_two_setups(report):
     other = replace(META, setups={URL: {"precision": "fp8"}})
-    assert report(watched(loaded(8, 60)), watched(loaded(128, 60), meta=other)).verdicts[0].label == "UNKNOWN"
+    assert report(windows(loaded(8, 6)), windows(loaded(128, 6), meta=other)).verdicts[0].label == "UNKNOWN"
 
 
 def test_the_summary_has_a_row_for_each_point_and_no_rate_where_none_ran(digests):

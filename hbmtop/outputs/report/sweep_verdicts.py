@@ -13,6 +13,8 @@ from hbmtop.predictor.ranges import Range, slow_below
 from hbmtop.workloads.results import CLOCKS, EnergyChoice
 
 _NOT_MEASURED = {"invalid": "invalid", "failed": "failed", "does_not_fit": "did not fit"}
+# The prediction knows nothing of a power limit, so the cost of one that the run itself set is no fault of the box.
+_LIMITED, _AT_THE_LIMIT = "at the power limit set", 0.9
 
 
 def speed_of(point: Point) -> float | None:
@@ -32,6 +34,12 @@ def standing(point: Point) -> str:
     low, high = (
         (bound or expected) / expected for bound in (point.expected_low_tokens_per_s, point.expected_high_tokens_per_s)
     )
+    if (
+        speed < low
+        and point.power_limit
+        and (point.power_w or 0) >= _AT_THE_LIMIT * point.power_limit * (point.tp or 1)
+    ):
+        return _LIMITED
     if speed < slow_below(Range(low, high, bool(point.extrapolated))):
         return "slow"
     return "below the range" if speed < low else "above the range" if speed > high else "in range"
@@ -41,7 +49,8 @@ def verdict_of_points(points: Sequence[Point], not_run: int) -> Verdict:
     names = varying(points) or list(LOAD)
     standings = Counter(map(standing, points))
     valid = [point for point in points if point.status == "ok" and point.tokens_per_s is not None]
-    judged = sorted((point for point in valid if speed_of(point) is not None), key=lambda point: speed_of(point) or 0)
+    judged = [point for point in valid if standing(point) not in ("not judged", _LIMITED)]
+    judged.sort(key=lambda point: speed_of(point) or 0)
     tally = ", ".join(f"{amount:,} {word}" for word, amount in standings.most_common())
     details = [f"{count(len(points), 'point')}: {tally}."]
     details += [f"The sweep was stopped with {count(not_run, 'point')} left."] * (not_run > 0)
