@@ -1,10 +1,9 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.mock.box import MockBox
@@ -49,7 +48,7 @@ def test_on_the_mock_a_loss_of_a_tenth_is_slow_only_with_a_baseline(tmp_path):
     def last(*arguments):
         return [(server.status, server.speed) for server in watch(*arguments)[-1].servers]
 
-    baseline = saved(tmp_path / "b.json", watch(0, 1.1, 40))
+    baseline = saved(tmp_path / "b.json", watch(0, 1.1, 24))
     assert last(1, 1.1, 36, baseline) == [("ok", pytest.approx(1, abs=0.03))] * 2
     assert last(1, 0.99, 36, baseline) == [("slow", pytest.approx(0.9, abs=0.03))] * 2
     assert [status for status, _ in last(1, 0.99, 36)] == ["ok"] * 2
@@ -137,19 +136,18 @@ def places(value):
         yield from places(value[key])
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(st.integers(0, 10**6), st.sampled_from([None, -1, 0, 1e308, "x", [], {}, [[]], True, "remove"]))
-def test_a_damaged_file_is_refused_or_usable(tmp_path_factory, where, value):
-    values, path = json.loads(SAMPLE.read_text()), tmp_path_factory.getbasetemp() / "damaged.json"
-    spots = list(places(values))
-    owner, key = spots[where % len(spots)]
-    owner[key] = value
-    if value == "remove":
-        del owner[key]
-    path.write_text(json.dumps(values))
-    try:
-        fit = load_baseline(path).fits[0]
-    except HbmtopError as error:
-        assert "damaged.json" in error.message
-    else:
-        assert fit.near(fit.marks[0].batch, fit.marks[0].context_tokens).speed > 0
+def test_a_damaged_file_is_refused_or_usable(tmp_path):
+    path, chance = tmp_path / "damaged.json", Random(0)
+    for _ in range(150):
+        values = json.loads(SAMPLE.read_text())
+        owner, key = chance.choice(list(places(values)))
+        owner[key] = chance.choice([None, -1, 0, 1e308, "x", [], {}, [[]], True, "remove"])
+        if owner[key] == "remove":
+            del owner[key]
+        path.write_text(json.dumps(values))
+        try:
+            fit = load_baseline(path).fits[0]
+        except HbmtopError as error:
+            assert "damaged.json" in error.message
+        else:
+            assert fit.near(fit.marks[0].batch, fit.marks[0].context_tokens).speed > 0

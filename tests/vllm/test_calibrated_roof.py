@@ -9,18 +9,17 @@ from pathlib import Path
 import pytest
 
 from hbmtop.monitor.recording import Recording
+from tests.vllm.real import MODEL
 
 pytestmark = pytest.mark.vllm
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES = [1, 4, 16]
 LOOSEST_ROOF = 50  # times the measured rate; a roof in the wrong unit would pass the other bound
 
 
 @pytest.fixture
-def launcher():
-    name = os.environ.get("HBMTOP_TEST_VLLM") or pytest.skip("HBMTOP_TEST_VLLM names no launcher")
-    return Path(shutil.which(name) or name).resolve()
+def launcher(vllm):
+    return Path(shutil.which(vllm) or vllm).resolve()
 
 
 @pytest.fixture

@@ -5,21 +5,16 @@ import os
 import re
 import subprocess
 import sys
-import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hbmtop.monitor.recording import Recording
-from hbmtop.workloads.launcher import VllmProcess, free_port
 from hbmtop.workloads.state import user_folder
+from tests.vllm.real import BLOCK_TOKENS, MODEL, complete, real_server
 from tests.workloads.helpers import ROUGH_CPU, marked_processes, write_json
 
 pytestmark = pytest.mark.vllm
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_TOKENS = 128  # on a CPU
 
 
 def test_run_starts_loads_and_records_and_leaves_no_process(vllm, tmp_path):
@@ -47,29 +42,19 @@ def test_run_starts_loads_and_records_and_leaves_no_process(vllm, tmp_path):
     assert abs(servers[-1].kv_capacity_tokens - logged) <= BLOCK_TOKENS
 
 
-def test_the_token_count_equals_a_clients(vllm, tmp_path, hbmtop):
+def test_the_token_count_equals_a_clients(vllm, hbmtop):
     """The client is not hbmtop's own, and lets each request end, which `run` does not wait for."""
-    port = free_port()
-    flags = ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "1024", "--enforce-eager"]
-    server = VllmProcess([vllm, "serve", MODEL, *flags], {}, port)
 
     def counted():
         return json.loads(hbmtop("--json", "--once", "--url", server.url).stdout)["servers"][0]["generation_tokens"]
 
-    def complete(number):
-        body = {"model": MODEL, "prompt": f"{number} reasons to measure:", "max_tokens": 20 + number}
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
-            return json.load(reply)["usage"]["completion_tokens"]
+    def tokens(number):
+        reply = complete(server.url, model=MODEL, prompt=f"{number} reasons to measure:", max_tokens=20 + number)
+        return reply["usage"]["completion_tokens"]
 
-    try:
-        server.wait_until_ready(print, threading.Event())
+    with real_server(vllm, MODEL) as server, ThreadPoolExecutor(4) as pool:
         before = counted()
-        with ThreadPoolExecutor(4) as pool:
-            received = sum(pool.map(complete, range(12)))
+        received = sum(pool.map(tokens, range(12)))
         rise = counted() - before
-    finally:
-        server.stop()
     print(f"The client got {received} tokens, and hbmtop counted {rise}.")
     assert rise == received > 0

@@ -1,8 +1,6 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hbmtop.base import limits
 from hbmtop.workloads.completions import Reply, RequestFailed, Requests, error_text
@@ -27,17 +25,13 @@ def test_no_two_prompts_share_a_block_even_across_runs():
     assert len({tuple(json.loads(run.body())["prompt"][:16]) for run in runs for _ in range(1000)}) == 2000
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 4), st.text(max_size=8)), min_size=1, max_size=12), st.integers(1, 300))
-def test_the_count_is_the_servers_wherever_the_bytes_are_cut(chunks, size):
-    total, data = 0, b""
-    for tokens, text in chunks:
-        total += tokens
-        data += event(total, text)
-    data += event(total, choices=False) + b"data: [DONE]\n\n"
-    reply = Reply()
-    assert sum(reply.feed(data[at : at + size]) for at in range(0, len(data), size)) == total
-    assert reply.done
+def test_the_count_is_the_servers_wherever_the_bytes_are_cut():
+    chunks = [event(total, text) for total, text in ((1, ""), (5, 'é"\n'), (9, "日本"), (12, "\\"), (104, "7"))]
+    data = b"".join(chunks) + event(104, choices=False) + b"data: [DONE]\n\n"
+    for size in range(1, len(data) + 1):
+        reply = Reply()
+        assert sum(reply.feed(data[at : at + size]) for at in range(0, len(data), size)) == 104
+        assert reply.done
 
 
 @pytest.mark.parametrize("text", ["error", '"error": 1', '"completion_tokens":999', "\ndata: [DONE]"])

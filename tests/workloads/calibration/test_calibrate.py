@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,7 @@ def test_a_rate_leaves_out_the_warm_up_and_the_best_ignores_interruptions():
 def test_the_file_keeps_the_datasheet_and_adds_what_was_measured():
     accelerator = accelerator_of(calibrated(box({})))
     preset = ACCELERATORS["h100-sxm"]
-    assert {key: getattr(accelerator, key) for key in accelerator.__slots__ if getattr(preset, key) is None} == {
+    assert {key: value for key, value in asdict(accelerator).items() if getattr(preset, key) is None} == {
         "dense_tflops_fp4": None,
         "note": "Calibrated on 2026-01-31 with no torch",
         "achieved_bandwidth_gb_s": 3000,
@@ -55,7 +56,7 @@ def test_the_file_keeps_the_datasheet_and_adds_what_was_measured():
         "achieved_tflops_fp8": 1300,
         "achieved_tops_int8": 1200,
     }
-    assert all(getattr(preset, key) in (None, getattr(accelerator, key)) for key in preset.__slots__)
+    assert all(getattr(preset, key) in (None, getattr(accelerator, key)) for key in asdict(preset))
 
 
 def test_a_calibration_moves_the_expected_value_and_never_the_roof():
