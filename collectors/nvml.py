@@ -1,21 +1,28 @@
 """Read GPUs through pynvml. Any call may fail, block for ever or give nonsense, so callers use threads."""
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors import nvml_errors as errors
-from hbmtop.collectors.nvml_probes import BOUNDS, CAPS, EXTRAS, GAUGES, Device, Missing, Probe
+from hbmtop.collectors.host import process_name
+from hbmtop.collectors.nvml_bounds import BOUNDS, apply_caps, nonsense
+from hbmtop.collectors.nvml_device import Device, Missing, Probe
+from hbmtop.collectors.nvml_probes import EXTRAS, GAUGES, PROCESSES
 
 _MOST_GPUS = 256
-_XID_EVENTS = 8
-_RETRY_S = dict.fromkeys(errors.ABSENT, 300.0) | {errors.NO_PERMISSION: 30.0}
+_RETRY_S = dict.fromkeys(errors.ABSENT, 60.0) | {errors.NO_PERMISSION: 30.0}  # of a call that has never worked
+_SOON_S = 5.0
 _EARLY_S = 0.1  # a tick may come a little before its time
 NO_ANSWER = HbmtopError("The NVIDIA driver does not answer.", "See whether nvidia-smi hangs too, and read dmesg.")
+NO_GPUS = HbmtopError(
+    "The NVIDIA driver is loaded, but lists no GPUs.",
+    "Compare `lspci -d 10de:` with nvidia-smi; in a container, start it with --gpus all.",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,36 +32,30 @@ class GpuReading:
     unavailable: Mapping[str, str] = field(default_factory=dict)
     lost: str | None = None  # why the GPU counts as lost
     failed: str | None = None  # why nothing could be read, if it is not lost
+    began_s: float = 0.0  # where calls are slow, its first values are this old
 
 
 class Driver:
-    """The NVML library, its list of GPUs, and their Xid events."""
+    """The NVML library and its list of GPUs."""
 
     def __init__(self, nvml: Any = None) -> None:
-        self.nvml = nvml
+        self.nvml = nvml or import_module("pynvml")
         self.initialized = False
-        self._events: Any = None
-        self._indexes: dict[Any, int] = {}
 
     def count(self) -> int:
         """Start NVML if need be, and count the GPUs."""
         try:
-            if self.nvml is None:
-                import pynvml
-
-                self.nvml = pynvml
             if not self.initialized:
                 self.nvml.nvmlInit()
-                self.initialized, self._events = True, None
+                self.initialized = True
             count: int = self.nvml.nvmlDeviceGetCount()
         except Exception as error:
             self.initialized = False
             raise errors.failure_at_start(error) from None
-        if not 0 < count <= _MOST_GPUS:
-            raise HbmtopError(
-                f"The NVIDIA driver is loaded, but lists {count or 'no'} GPUs.",
-                "Compare `lspci -d 10de:` with nvidia-smi; in a container, start it with --gpus all.",
-            )
+        if count > _MOST_GPUS:
+            raise HbmtopError(f"The NVIDIA driver lists {count:,} GPUs, which cannot be right.", NO_GPUS.hint)
+        if not count:
+            raise NO_GPUS.with_traceback(None)
         return count
 
     def version(self) -> str | None:
@@ -62,40 +63,6 @@ class Driver:
             return str(self.nvml.nvmlSystemGetDriverVersion())
         except Exception:
             return None
-
-    def xids(self) -> list[tuple[int, int]]:
-        """(GPU, Xid) for each error since the last call."""
-        found = []
-        try:
-            if self._events is None:
-                self._events = self.nvml.nvmlEventSetCreate()
-            for _ in range(_MOST_GPUS):
-                event = self.nvml.nvmlEventSetWait_v2(self._events, 0)
-                index = self._indexes.get(_address(event.device))
-                if index is not None and 0 < event.eventData < 10_000:
-                    found.append((index, event.eventData))
-        except Exception:  # the usual end is a timeout: no more events
-            pass
-        return found
-
-    def xid_probe(self, index: int) -> Probe:
-        """Each GPU signs itself up, so that one that hangs does not cost the others their events."""
-
-        def register(device: Device) -> Sequence[Any]:
-            events = self._events
-            if events is None:
-                return (Missing("the driver offers no events"),)
-            if device.kept.get("events") is not events:
-                self._indexes[_address(device.handle)] = index
-                self.nvml.nvmlDeviceRegisterEvents(device.handle, _XID_EVENTS, events)
-                device.kept["events"] = events
-            return (None,)
-
-        return Probe(("xid",), 0, (register,))
-
-
-def _address(handle: Any) -> Any:
-    return ctypes.addressof(handle.contents) if hasattr(handle, "contents") else handle
 
 
 class GpuReader:
@@ -112,6 +79,7 @@ class GpuReader:
         self._unavailable: dict[str, str] = {}
         self._due = [0.0] * len(probes)
         self._way = [0] * len(probes)
+        self._worked = [False] * len(probes)
 
     def read(self) -> GpuReading:
         now, failure, answered = self._clock(), None, False
@@ -125,18 +93,19 @@ class GpuReader:
             if self._due[at] > now + _EARLY_S:
                 continue
             try:
-                self._store(probe.fields, self._ask(at))
-                self._due[at], answered = now + probe.every_s, True
+                whole = self._store(probe.fields, self._ask(at))
+                self._due[at] = now + (probe.every_s if whole else min(probe.every_s, _SOON_S))
+                self._worked[at] = answered = True
             except Exception as error:
                 code = errors.code_of(error)
                 if code in errors.LOST or code == errors.UNINITIALIZED:
                     return self._failed(error)
                 self._store(probe.fields, [Missing(errors.reason_for(error))] * len(probe.fields))
-                self._due[at], failure = now + _RETRY_S.get(code or 0, min(probe.every_s, 5.0)), error
+                rest_s = None if self._worked[at] else _RETRY_S.get(code or 0)
+                self._due[at], failure = now + (rest_s or min(probe.every_s, _SOON_S)), error
         if failure and not answered and self._vital:
             return self._failed(failure)
-        self._apply_caps()
-        return GpuReading(self._index, dict(self._values), dict(self._unavailable))
+        return GpuReading(self._index, dict(self._values), dict(self._unavailable), began_s=now)
 
     def _ask(self, at: int) -> Sequence[Any]:
         ways = self._probes[at].ways
@@ -150,30 +119,24 @@ class GpuReader:
                 if not self._way[at]:
                     raise
 
-    def _store(self, fields: Sequence[str], values: Sequence[Any]) -> None:
+    def _store(self, fields: Sequence[str], values: Sequence[Any]) -> bool:
+        """Whether each value was good."""
+        whole = True
         for name, value in zip(fields, values, strict=True):
             bounds = BOUNDS.get(name)
-            if value.__class__ is Missing:
-                self._drop(name, value.reason)
-            elif bounds and not bounds[0] <= value <= bounds[1]:
-                self._drop(name, _nonsense(value))
+            if value.__class__ is Missing or (bounds and not bounds[0] <= value <= bounds[1]):
+                reason = value.reason if value.__class__ is Missing else nonsense(value)
+                self._values[name], self._unavailable[name], whole = None, reason, False
             else:
                 self._values[name] = value
                 self._unavailable.pop(name, None)
-
-    def _drop(self, name: str, reason: str) -> None:
-        self._values[name], self._unavailable[name] = None, reason
-
-    def _apply_caps(self) -> None:
-        for name, (cap, factor) in CAPS.items():
-            value, most = self._values.get(name), self._values.get(cap)
-            if value and most and value > most * factor:
-                self._drop(name, _nonsense(value))
+        return whole
 
     def _failed(self, error: Exception) -> GpuReading:
-        """Start afresh next time: after a reset or a driver reload, the old handle is of no use."""
+        """Start afresh next time: after a reset or a driver reload, the old handle and samples are of no use."""
         code, reason = errors.code_of(error), errors.reason_for(error)
         self._device.handle = None
+        self._device.kept.clear()
         if code == errors.UNINITIALIZED:
             self._driver.initialized = False
         if code in errors.LOST or (code == errors.UNKNOWN and self._vital):
@@ -181,33 +144,37 @@ class GpuReader:
         return GpuReading(self._index, failed=reason)
 
 
-def _nonsense(value: Any) -> str:
-    return f"the driver gave {value:,.0f}, which cannot be right"
-
-
-def with_process_names(values: Mapping[str, Any], name: Callable[[int], str | None]) -> dict[str, Any]:
-    """The values with `processes` in the frame's form."""
-    listed = values.get("processes")
-    if listed is None:
-        return dict(values)
-    return {**values, "processes": tuple({"pid": pid, "name": name(pid), "memory_bytes": size} for pid, size in listed)}
+def named_processes(values: Mapping[str, Any], name: Callable[[int], str | None]) -> tuple[dict[str, Any], ...] | None:
+    """`processes` in the frame's form."""
+    if values.get("processes") is None:
+        return None
+    most = values.get("memory_total_bytes") or BOUNDS["memory_total_bytes"][1]
+    return tuple(
+        {"pid": pid, "name": name(pid), "memory_bytes": size if size is None or size <= most else None}
+        for pid, size in values["processes"]
+    )
 
 
 def read_gpus(nvml: Any = None, timeout_s: float = 5.0) -> list[GpuReading]:
     """One reading of every GPU. One that does not answer in time counts as lost."""
-    from hbmtop.collectors.host import process_name
-
     driver, deadline = Driver(nvml), time.monotonic() + timeout_s
     (count,) = _within([driver.count], deadline)
     if not isinstance(count, int):
         raise count or NO_ANSWER
-    readers = [GpuReader(driver, index, GAUGES + EXTRAS, time.monotonic).read for index in range(count)]
+    probes = (*GAUGES, *EXTRAS, PROCESSES)
+    readers = [GpuReader(driver, index, probes, time.monotonic).read for index in range(count)]
     return [
-        GpuReading(index, with_process_names(one.values, process_name), one.unavailable, one.lost or one.failed)
-        if one
-        else GpuReading(index, lost="it does not answer")
+        _finished(one) if one else GpuReading(index, lost="it does not answer")
         for index, one in enumerate(_within(readers, deadline))
     ]
+
+
+def _finished(reading: GpuReading) -> GpuReading:
+    values, unavailable = dict(reading.values), dict(reading.unavailable)
+    apply_caps(values, unavailable)
+    if values:
+        values["processes"] = named_processes(values, process_name)
+    return GpuReading(reading.index, values, unavailable, reading.lost or reading.failed)
 
 
 def _within(calls: Sequence[Callable[[], Any]], deadline: float) -> list[Any]:

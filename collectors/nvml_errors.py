@@ -6,13 +6,20 @@ UNINITIALIZED, BAD_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, TIMEOUT, NO_FUNCTION,
 ABSENT = frozenset((NOT_SUPPORTED, NO_FUNCTION, 25, 26))  # try the older call, else stop asking
 LOST = frozenset((15, 16, 28))
 
+NOT_READ_YET = "not read yet"  # while the first read is on its way
 UNSUPPORTED = "not supported by this GPU or driver"
 _REASONS = dict.fromkeys(ABSENT, UNSUPPORTED) | {
     UNINITIALIZED: "the driver was unloaded",
     NO_PERMISSION: "no permission",
+    8: "a power cable of the GPU is not attached",
+    9: "the driver is not loaded",
     TIMEOUT: "the driver timed out",
+    11: "the kernel found a fault in the GPU's interrupts",
+    14: "the GPU's infoROM is corrupt",
     15: "the GPU has fallen off the bus",
     16: "the GPU needs a reset",
+    17: "the operating system blocks access to the GPU",
+    18: "the driver's library and kernel module are of different versions",
     28: "the driver cannot find the GPU",
     UNKNOWN: "the driver gives an unknown error",
 }
@@ -28,6 +35,10 @@ _AT_START = {
     18: (
         "Driver/library version mismatch: the NVIDIA library was upgraded under the loaded kernel module.",
         "Reboot, or reload the nvidia kernel module.",
+    ),
+    17: (
+        "The operating system blocks access to the GPUs.",
+        "In a container or a batch job, ask for GPUs when you start it (--gpus all).",
     ),
     NO_PERMISSION: ("No permission to use the NVIDIA driver.", "Check the permissions of /dev/nvidia*."),
     UNKNOWN: ("The NVIDIA driver gives an unknown error.", "In a container, restart the container; else see dmesg."),

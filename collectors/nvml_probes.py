@@ -1,12 +1,13 @@
-"""The table of what is read from a GPU, how often, and which values are believable."""
+"""The table of what is read from a GPU, and how often."""
 
-import ctypes
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
-from hbmtop.collectors.nvml_errors import BAD_ARGUMENT, NOT_SUPPORTED, DriverRefusal, code_of, reason_of_code
+from hbmtop.collectors.nvml_bounds import BOUNDS, nonsense
+from hbmtop.collectors.nvml_device import NEEDS_TWO, Device, Missing, Probe, Way, field_value, rate
+from hbmtop.collectors.nvml_errors import NOT_SUPPORTED, DriverRefusal, reason_of_code
+from hbmtop.collectors.nvml_links import LINK_ERRORS, fabric, link_states
 
 # Clock event reasons. Idle, sync boost and the display clock hold nothing down that wants to run, and are left out.
 THROTTLE_BITS = {
@@ -21,9 +22,7 @@ THROTTLE_BITS = {
 }
 _HARMLESS_BITS = 0x111
 _SM, _MEMORY = 1, 2
-_MEMORY_TEMPERATURE, _NVLINK_COUNT, _NVLINK_TX, _NVLINK_RX, _ALL_LINKS = 82, 91, 138, 139, 0xFFFFFFFF
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_MOST_LINKS = 18
+_MEMORY_TEMPERATURE, _NVLINK_TX, _NVLINK_RX, _ALL_LINKS = 82, 138, 139, 0xFFFFFFFF
 _GPM_METRICS = {  # field: (metric id, factor)
     "dram_active_pct": (10, 1),
     "sm_active_pct": (2, 1),
@@ -31,38 +30,13 @@ _GPM_METRICS = {  # field: (metric id, factor)
     "pcie_tx_bytes_per_s": (20, 2**20),
     "pcie_rx_bytes_per_s": (21, 2**20),
 }
-_NEEDS_TWO = "needs a second sample"
 
 
-@dataclass(frozen=True, slots=True)
-class Missing:
-    """Stands in a probe's result for one value that could not be had."""
-
-    reason: str
-
-
-@dataclass(slots=True)
-class Device:
-    """A handle, and what probes keep from one reading to the next."""
-
-    nvml: Any
-    handle: Any
-    clock: Callable[[], float]
-    kept: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Probe:
-    fields: tuple[str, ...]
-    every_s: float
-    ways: tuple[Callable[[Device], Sequence[Any]], ...]  # the newest call first
-
-
-def _probe(fields: str, every_s: float, *ways: Callable[[Device], Sequence[Any]]) -> Probe:
+def _probe(fields: str, every_s: float, *ways: Way) -> Probe:
     return Probe(tuple(fields.split()), every_s, ways)
 
 
-def _call(function: str, *arguments: int, scale: float | None = None) -> Callable[[Device], Sequence[Any]]:
+def _call(function: str, *arguments: int, scale: float | None = None) -> Way:
     name = f"nvmlDeviceGet{function}"
 
     def way(device: Device) -> Sequence[Any]:
@@ -70,6 +44,8 @@ def _call(function: str, *arguments: int, scale: float | None = None) -> Callabl
             value = getattr(device.nvml, name)(device.handle, *arguments)
         except UnicodeDecodeError as error:
             value = error.object.decode(errors="replace")
+        if value == "":
+            return (Missing("the driver gave an empty text"),)
         return (value if scale is None else round(value * scale, 1),)
 
     return way
@@ -85,12 +61,16 @@ def _memory_v1(device: Device) -> Sequence[Any]:
     return memory.used, memory.total, Missing("this driver counts its reserve as used")
 
 
+def _highest_power_limit(device: Device) -> Sequence[Any]:
+    return (device.nvml.nvmlDeviceGetPowerManagementLimitConstraints(device.handle)[1] / 1000,)
+
+
 def _utilization(device: Device) -> Sequence[Any]:
     rates = device.nvml.nvmlDeviceGetUtilizationRates(device.handle)
     return rates.gpu, rates.memory
 
 
-def _throttle(function: str) -> Callable[[Device], Sequence[Any]]:
+def _throttle(function: str) -> Way:
     def way(device: Device) -> Sequence[Any]:
         mask = getattr(device.nvml, function)(device.handle)
         if mask & 0xFF == 0xFF:  # idle and held down for every reason at once
@@ -102,61 +82,18 @@ def _throttle(function: str) -> Callable[[Device], Sequence[Any]]:
     return way
 
 
-def _field(value: Any) -> Any:
-    if value.nvmlReturn or not 0 <= value.valueType < len(_VALUE_MEMBERS):
-        return Missing(reason_of_code(value.nvmlReturn or NOT_SUPPORTED))
-    return getattr(value.value, _VALUE_MEMBERS[value.valueType])
-
-
-def _rate(device: Device, name: str, counter: Any, factor: float) -> Any:
-    now, before = device.clock(), device.kept.pop(name, None)
-    if isinstance(counter, Missing):
-        return counter
-    device.kept[name] = (now, counter)
-    if before is None or now <= before[0]:
-        return Missing(_NEEDS_TWO)
-    if counter < before[1]:
-        return Missing("the counter was reset")
-    return float(round((counter - before[1]) * factor / (now - before[0])))
-
-
 def _field_values(device: Device) -> Sequence[Any]:
     wanted = [_MEMORY_TEMPERATURE, (_NVLINK_TX, _ALL_LINKS), (_NVLINK_RX, _ALL_LINKS)]
-    temperature, sent, received = map(_field, device.nvml.nvmlDeviceGetFieldValues(device.handle, wanted))
-    return temperature, _rate(device, "nvlink_tx", sent, 1024), _rate(device, "nvlink_rx", received, 1024)
+    temperature, sent, received = map(field_value, device.nvml.nvmlDeviceGetFieldValues(device.handle, wanted))
+    return temperature, rate(device, "nvlink_tx", sent, 1024), rate(device, "nvlink_rx", received, 1024)
 
 
 def _energy(device: Device) -> Sequence[Any]:
     joules = round(device.nvml.nvmlDeviceGetTotalEnergyConsumption(device.handle) / 1000, 1)
-    watts = _rate(device, "energy", joules, 1)
+    watts = rate(device, "energy", joules, 1)
     if not isinstance(watts, Missing) and watts > 4 * BOUNDS["power_w"][1]:
         return (Missing("the counter jumped by more than any GPU draws"),)
     return (joules,)
-
-
-def _nvlinks(device: Device) -> Sequence[Any]:
-    if "nvlinks" not in device.kept:
-        listed = _field(device.nvml.nvmlDeviceGetFieldValues(device.handle, [_NVLINK_COUNT])[0])
-        device.kept["nvlinks"] = listed if isinstance(listed, int) and 0 <= listed <= 64 else _MOST_LINKS
-    states = []
-    for link in range(device.kept["nvlinks"]):
-        try:
-            states.append(bool(device.nvml.nvmlDeviceGetNvLinkState(device.handle, link)))
-        except Exception as error:
-            if code_of(error) not in (NOT_SUPPORTED, BAD_ARGUMENT):
-                raise
-    if not states:
-        raise DriverRefusal(NOT_SUPPORTED)
-    return sum(states), len(states)
-
-
-def _fabric(device: Device) -> Sequence[Any]:
-    info = device.nvml.c_nvmlGpuFabricInfo_t()
-    device.nvml.nvmlDeviceGetGpuFabricInfo(device.handle, ctypes.byref(info))
-    in_progress, completed = 2, 3  # without a fabric manager, registration stays in progress
-    if info.state not in (in_progress, completed):
-        raise DriverRefusal(NOT_SUPPORTED)
-    return (info.state == in_progress or info.status != 0,)
 
 
 def _remapped_rows(device: Device) -> Sequence[Any]:
@@ -165,16 +102,15 @@ def _remapped_rows(device: Device) -> Sequence[Any]:
 
 
 def _switch(value: int) -> Any:
-    return bool(value) if value in (0, 1) else Missing(f"the driver gave {value}, which cannot be right")
+    return bool(value) if value in (0, 1) else Missing(nonsense(value))
 
 
-def _processes(function: str) -> Callable[[Device], Sequence[Any]]:
+def _processes(function: str) -> Way:
     def way(device: Device) -> Sequence[Any]:
         found = [(one.pid, one.usedGpuMemory) for one in getattr(device.nvml, function)(device.handle)]
         if not all(0 < pid < 2**31 for pid, _ in found):  # drivers 535.43 to 535.86 changed the record's size
             return (Missing("the driver's list is garbled"),)
-        most = BOUNDS["memory_total_bytes"][1]
-        return (tuple((pid, size if size is None or size <= most else None) for pid, size in found),)
+        return (tuple(found),)
 
     return way
 
@@ -182,7 +118,7 @@ def _processes(function: str) -> Callable[[Device], Sequence[Any]]:
 def _gpm(device: Device) -> Sequence[Any]:
     """Two samples are swapped at each reading, so that no reading has to wait."""
     nvml, kept = device.nvml, device.kept
-    if "gpm" not in kept:
+    if "gpm" not in device.allocated:
         if not nvml.nvmlGpmQueryDeviceSupport(device.handle).isSupportedDevice:
             raise DriverRefusal(NOT_SUPPORTED)
         query = nvml.c_nvmlGpmMetricsGet_t()
@@ -190,14 +126,14 @@ def _gpm(device: Device) -> Sequence[Any]:
         metrics = [query.metrics[at] for at in range(len(_GPM_METRICS))]
         for metric, (metric_id, _) in zip(metrics, _GPM_METRICS.values(), strict=True):
             metric.metricId = metric_id
-        kept["gpm"] = query, metrics, [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
-    query, metrics, samples = kept["gpm"]
+        device.allocated["gpm"] = query, metrics, [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
+    query, metrics, samples = device.allocated["gpm"]
     has_earlier = kept.pop("gpm_sampled", False)
     samples.reverse()
     nvml.nvmlGpmSampleGet(device.handle, samples[1])
     kept["gpm_sampled"] = True
     if not has_earlier:
-        return [Missing(_NEEDS_TWO)] * len(metrics)
+        return [Missing(NEEDS_TWO)] * len(metrics)
     query.sample1, query.sample2 = samples
     nvml.nvmlGpmMetricsGet(query)
     return [
@@ -216,6 +152,7 @@ GAUGES = (
     _probe("memory_clock_max_mhz", ONCE, _call("MaxClockInfo", _MEMORY)),
     _probe("sm_clock_max_mhz", ONCE, _call("MaxClockInfo", _SM)),
     _probe("power_default_limit_w", ONCE, _call("PowerManagementDefaultLimit", scale=1e-3)),
+    _probe("power_max_limit_w", ONCE, _highest_power_limit, _call("PowerManagementDefaultLimit", scale=1e-3)),
     _probe("memory_used_bytes memory_total_bytes memory_reserved_bytes", 0, _memory_v2, _memory_v1),
     _probe("gpu_util_pct memory_util_pct", 0, _utilization),
     _probe("memory_clock_mhz", 0, _call("ClockInfo", _MEMORY)),
@@ -230,8 +167,7 @@ GAUGES = (
     ),
 )
 
-# Read once a second at most. If one of these hangs, only these go missing. A process list costs 4.5 ms under the
-# driver's global lock (https://github.com/flightlessmango/MangoHud/pull/2104).
+# Read once a second at most. If one of these hangs, only these go missing.
 EXTRAS = (
     _probe("memory_temperature_max_c", ONCE, _call("TemperatureThreshold", 2)),
     _probe("pcie_gen_max", ONCE, _call("MaxPcieLinkGeneration")),
@@ -239,21 +175,25 @@ EXTRAS = (
     _probe("memory_temperature_c nvlink_tx_bytes_per_s nvlink_rx_bytes_per_s", 0, _field_values),
     _probe("energy_j", 0, _energy),
     _probe("power_limit_w", 3, _call("EnforcedPowerLimit", scale=1e-3)),
-    _probe(
-        "processes",
-        5,
-        _processes("nvmlDeviceGetComputeRunningProcesses_v3"),
-        _processes("nvmlDeviceGetComputeRunningProcesses_v2"),
-    ),
-    _probe("ecc_uncorrected", 5, _call("TotalEccErrors", 1, 0)),
+    _probe("ecc_uncorrected", 3, _call("TotalEccErrors", 1, 0)),
     _probe("ecc_corrected", 10, _call("TotalEccErrors", 0, 0)),
-    _probe("remapped_rows remap_pending remap_failed", 10, _remapped_rows),
+    _probe("remapped_rows remap_pending remap_failed", 5, _remapped_rows),
     _probe("pcie_gen", 10, _call("CurrPcieLinkGeneration")),
     _probe("pcie_width", 10, _call("CurrPcieLinkWidth")),
     _probe("pcie_replays", 10, _call("PcieReplayCounter")),
-    _probe("nvlinks_up nvlinks", 10, _nvlinks),
-    _probe("fabric_failed", 30, _fabric),
+    _probe("nvlinks_up nvlinks", 10, link_states),
+    _probe("nvlink_errors", 10, *LINK_ERRORS),
+    _probe("fabric_failed", 30, fabric),
     _probe("mig", 30, lambda device: (_switch(device.nvml.nvmlDeviceGetMigMode(device.handle)[0]),)),
+)
+
+# A process list costs 4.5 ms under the driver's global lock (https://github.com/flightlessmango/MangoHud/pull/2104).
+# It is read apart from the errors, so that a list that hangs does not hide them.
+PROCESSES = _probe(
+    "processes",
+    5,
+    _processes("nvmlDeviceGetComputeRunningProcesses_v3"),
+    _processes("nvmlDeviceGetComputeRunningProcesses_v2"),
 )
 GPM = Probe(tuple(_GPM_METRICS), 0, (_gpm,))
 
@@ -262,28 +202,3 @@ PCIE_TRAFFIC = (
     _probe("pcie_tx_bytes_per_s", 0, _call("PcieThroughput", 0, scale=1024.0)),
     _probe("pcie_rx_bytes_per_s", 0, _call("PcieThroughput", 1, scale=1024.0)),
 )
-
-_RANGES = {
-    (0, 100): "gpu_util_pct memory_util_pct",
-    (0, 105): "dram_active_pct sm_active_pct tensor_active_pct",
-    (1, 150): "temperature_c memory_temperature_c memory_temperature_max_c",  # a GPU with no HBM sensor gives 0
-    (1, 20_000): "memory_clock_mhz memory_clock_max_mhz",
-    (1, 5_000): "sm_clock_mhz sm_clock_max_mhz",
-    (0.1, 3_000): "power_w power_limit_w power_default_limit_w",
-    (0, 1e13): "memory_used_bytes memory_reserved_bytes energy_j nvlink_tx_bytes_per_s nvlink_rx_bytes_per_s",
-    (1, 1e13): "memory_total_bytes",
-    (0, 1e12): "pcie_tx_bytes_per_s pcie_rx_bytes_per_s",
-    (1, 8): "pcie_gen pcie_gen_max",
-    (1, 32): "pcie_width pcie_width_max",
-    (0, 2**32 - 2): "ecc_corrected ecc_uncorrected pcie_replays remapped_rows",  # all ones is "not available"
-}
-BOUNDS = {name: bounds for bounds, names in _RANGES.items() for name in names.split()}
-
-# field: (the field that caps it, the factor by which it may pass that)
-CAPS = {
-    "power_w": ("power_default_limit_w", 2.0),
-    "memory_used_bytes": ("memory_total_bytes", 1.0),
-    "memory_reserved_bytes": ("memory_total_bytes", 1.0),
-    "sm_clock_mhz": ("sm_clock_max_mhz", 1.5),
-    "memory_clock_mhz": ("memory_clock_max_mhz", 1.5),
-}

@@ -14,10 +14,12 @@ _BAD_ARGUMENT, _NOT_SUPPORTED, _NOT_FOUND, _TIMEOUT, _LOST = 2, 3, 6, 10, 15
 _MEMORY_CLOCK, _UNCORRECTED, _UNSIGNED_64 = 2, 1, 3
 _THRESHOLDS_C = {0: 92, 1: 89, 2: 95, 3: 87}  # shutdown, slowdown, memory, GPU
 _FIELDS: dict[int, Callable[[MockGpu], float]] = {
-    82: lambda gpu: gpu.hbm_c,
+    82: lambda gpu: gpu.faults.hbm_c or gpu.hbm_c,
     91: lambda _: h100.NVLINKS,
     138: lambda gpu: gpu.totals.nvlink_bytes_per_s / 1024,
     139: lambda gpu: gpu.totals.nvlink_bytes_per_s / 1024,
+    52: lambda _: 0,
+    59: lambda _: 0,
 }
 _GPM = {  # metric id: (the field of Activity, factor)
     2: ("kernel", 85.0),
@@ -77,7 +79,7 @@ _GETTERS: dict[str, Callable[..., Any]] = {
     "PowerManagementDefaultLimit": lambda _: round(h100.DEFAULT_LIMIT_W * 1000),
     "PowerManagementLimitConstraints": lambda _: [round(h100.LEAST_LIMIT_W * 1e3), round(h100.DEFAULT_LIMIT_W * 1e3)],
     "TotalEnergyConsumption": lambda gpu: round(gpu.energy_j * 1000),
-    "TemperatureV": lambda gpu, _sensor: round(gpu.core_c),
+    "TemperatureV": lambda gpu, _sensor: round(gpu.faults.core_c or gpu.core_c),
     "TemperatureThreshold": lambda _, kind: _THRESHOLDS_C[kind],
     "FieldValues": lambda gpu, wanted: [_field(gpu, one) for one in wanted],
     "ComputeRunningProcesses_v3": lambda gpu: [
@@ -124,9 +126,6 @@ class MockNvml:
 
     def nvmlInit(self) -> None:
         self._catch_up()
-
-    def nvmlShutdown(self) -> None:
-        """There is nothing to free."""
 
     def nvmlSystemGetDriverVersion(self) -> str:
         return "simulated"

@@ -9,7 +9,6 @@ from hbmtop.monitor.point import Point
 SCHEMA = 1
 SEVERITIES = ("info", "warning", "critical")
 GPU_STATUSES = ("ok", "stale", "lost")
-NOT_READ_YET = "not read yet"  # in `unavailable`, while the first read is on its way
 # A server has the first that applies.
 SERVER_STATUSES = ("down", "starting", "stale", "stalled", "kv_full", "slow", "busy", "idle", "unknown", "ok")
 
@@ -43,10 +42,10 @@ class Gpu:
     dram_estimate_pct: float | None = column("The same share, estimated from the model and the server's steps")
     sm_active_pct: float | None = column("Share of SMs that are busy, from GPM")
     tensor_active_pct: float | None = column("Share of time in which tensor cores are busy, from GPM")
-    power_w: float | None = column("Power draw")
+    power_w: float | None = column("Power draw, from the power sensor and never from the energy counter")
     power_limit_w: float | None = column("The power limit that is enforced")
     power_default_limit_w: float | None = column("The default power limit")
-    energy_j: float | None = column("Energy since the driver was loaded", counter=True)
+    energy_j: float | None = column("The driver's energy counter, since it was loaded", counter=True)
     temperature_c: int | None = column("GPU temperature")
     memory_temperature_c: int | None = column("HBM temperature")
     memory_temperature_max_c: int | None = column("Highest HBM temperature for normal operation")
@@ -62,6 +61,7 @@ class Gpu:
     nvlinks: int | None = column("NVLinks in all")
     nvlink_tx_bytes_per_s: float | None = column("NVLink traffic from the GPU")
     nvlink_rx_bytes_per_s: float | None = column("NVLink traffic to the GPU")
+    nvlink_errors: int | None = column("NVLink replays and recoveries, over all links", counter=True)
     fabric_failed: bool | None = column("Whether the GPU failed to register with the NVSwitch fabric")
     ecc_corrected: int | None = column("Corrected ECC errors since the driver was loaded", counter=True)
     ecc_uncorrected: int | None = column("Uncorrected ECC errors since the driver was loaded", counter=True)

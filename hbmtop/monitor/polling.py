@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_MOST_UNTAKEN = 4
 _HURRIED_S = 0.2
 _PATIENCE_S, _FEWEST_ENDS = 0.04, 4  # with fewer reads ending in this time, more workers start
 
@@ -20,7 +19,7 @@ class Job(Generic[T]):
         self.read, self.every_s, self.awaited = read, every_s, awaited
         self.started_s = float("-inf")
         self.busy = False
-        self._ended: deque[tuple[T, float]] = deque(maxlen=_MOST_UNTAKEN)
+        self._ended: deque[tuple[T, float]] = deque(maxlen=1)
         self._error: Exception | None = None
 
     def due(self, now_s: float) -> bool:
@@ -29,16 +28,15 @@ class Job(Generic[T]):
     def again(self) -> None:
         self.started_s = float("-inf")
 
-    def take_all(self) -> list[tuple[T, float]]:
-        """The results that have come since the last call, with their times. A bug in the read is raised here."""
+    def running_s(self, now_s: float) -> float:
+        return now_s - self.started_s if self.busy else 0.0
+
+    def take(self) -> tuple[T, float] | None:
+        """The latest result and its time, if it is new. A bug in the read is raised here."""
         if error := self._error:
             self._error = None
             raise error
-        return [self._ended.popleft() for _ in range(len(self._ended))]
-
-    def take(self) -> tuple[T, float] | None:
-        """The latest of them."""
-        return self.take_all()[-1] if self._ended or self._error else None
+        return self._ended.pop() if self._ended else None
 
     def run(self, clock: Callable[[], float]) -> None:
         try:

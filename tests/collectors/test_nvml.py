@@ -39,7 +39,9 @@ def box(fake_nvml, monkeypatch):
         rig.set = lambda text: fake_nvml.write(f"{busy}\n{text}")
         rig.set(text)
         rig.spy = Spy()
-        return Rig(None, nvml=rig.spy, **options)
+        made = Rig(None, nvml=rig.spy, **options)
+        made.name = lambda _pid: "python"
+        return made
 
     yield rig
     _ctypes.dlclose(library._handle)  # else later tests in this process would find a driver
@@ -71,20 +73,100 @@ def test_nvlink_traffic_is_the_counters_rise_and_a_fall_is_skipped(box):
     assert rates == [None, 2000 * 1024, None, 1000 * 1024]
 
 
-@pytest.mark.parametrize("code", [1, 2, 3, 4, 6, 7, 10, 13, 15, 21, 25, 27, 999, 4242])
-def test_any_call_may_fail_on_one_gpu_and_recover(box, code):
-    box("count=2").run(2)
+CODES = (1, 2, 3, 4, 6, 7, 10, 13, 15, 21, 25, 27, 999, 4242)
+
+
+def test_any_call_may_fail_on_any_gpu_and_recover(box):
+    """GPU 0 is healthy, and each of the others gives one code."""
+    box("count=1").run(2)
+    count = f"count={len(CODES) + 1}\n"
     for function in sorted(set(box.spy.calls)):
-        rig = box(f"count=2\ngpu1.error.{function}={code}")
-        healthy, sick = rig.run(2).gpus
+        symbol = function.removesuffix("_v2").removesuffix("_v3")
+        errors = "".join(f"gpu{at}.error.{symbol}={code}\n" for at, code in enumerate(CODES, 1))
+        rig = box(f"{count}{errors}delay_ms.nvmlDeviceGetPcieThroughput=0")
+        healthy, *sick = rig.run().gpus
         assert (healthy.status, healthy.power_w) == ("ok", 545)
-        assert sick.power_w in (545, None)
-        assert sick.memory_used_bytes in (74210 * MIB, None)
-        assert sick.power_w or sick.unavailable.keys() & {"power_w", "*"}
-        box.set("count=2")
-        rig.now_s += 400
-        recovered = rig.run(2).gpus[1]
-        assert (recovered.status, recovered.power_w, recovered.uuid is None) == ("ok", 545, False), function
+        for gpu in sick:
+            assert (gpu.power_w, gpu.memory_used_bytes) in {(545, 74210 * MIB), (545, None), (None, 74210 * MIB)} or (
+                gpu.status != "ok" and gpu.unavailable["*"]
+            )
+            assert gpu.power_w or gpu.unavailable.keys() & {"power_w", "*"}
+        box.set(f"{count}delay_ms.nvmlDeviceGetPcieThroughput=0")
+        rig.now_s += 60
+        assert {(gpu.status, gpu.power_w, not gpu.uuid) for gpu in rig.run().gpus} == {("ok", 545, False)}, function
+
+
+@pytest.mark.parametrize("code", [1, 3, 4, 9, 18, 999])
+def test_the_whole_driver_may_fail_for_a_while(box, code):
+    rig = box("count=1")
+    rig.run(2)
+    box.set(f"count=1\nerror.*={code}")
+    frame = rig.run(2)
+    assert (frame.gpus[0].power_w, "no_driver" in [finding.code for finding in frame.findings]) == (None, True)
+    assert "NVML error" not in rig.said()
+    box.set("count=1")
+    frame = rig.run(3)
+    assert (frame.gpus[0].power_w, frame.gpus[0].memory_temperature_c, frame.findings) == (545, 70, ())
+    box.set("count=1\nxid=31")
+    assert rig.run().gpus[0].xid == 31
+
+
+def test_a_reading_that_is_taken_once_is_taken_again_if_it_was_nonsense(box):
+    rig = box("count=1\nsm_clock_max=0")
+    assert rig.run().gpus[0].sm_clock_max_mhz is None
+    box.set("count=1")
+    assert rig.run(5).gpus[0].sm_clock_max_mhz == 1980
+
+
+@pytest.mark.parametrize("call", ["nvmlEventSetCreate", "nvmlEventSetWait", "nvmlDeviceRegisterEvents"])
+def test_xids_that_cannot_be_read_are_said_to_be_until_they_can(box, call):
+    rig = box(f"count=1\nerror.{call}=999")
+    frame = rig.run(3)
+    assert [(one.code, one.severity) for one in frame.findings] == [("xid_unread", "info")]
+    assert "unknown error" in frame.gpus[0].unavailable["xid"]
+    box.set("count=1")
+    frame = rig.run(3)
+    assert (frame.findings, "xid" in frame.gpus[0].unavailable) == ((), False)
+
+
+@pytest.mark.parametrize(("field", "links"), [(161, 18), (162, 18), (52, 1), (59, 1), (215, 18)])
+def test_nvlink_errors_are_warned_of_only_while_they_rise(box, field, links):
+    rig = box(f"count=1\nfield.{field}=40")
+    frame = rig.run(11)
+    assert (frame.gpus[0].nvlink_errors, frame.findings) == (40 * links, ())
+    box.set(f"count=1\nfield.{field}=43")
+    assert [one.code for one in rig.run(10).findings] == ["nvlink_errors"]
+    assert f"{3 * links} errors" in rig.said()
+    box.set(f"count=1\nfield.{field}=1")  # someone has reset them
+    rig.now_s += 30
+    assert rig.run(2).findings == ()
+
+
+def test_nvlink_errors_are_not_summed_in_part(box):
+    (gpu,) = box("count=1\nfield.161=40\nerror.field.162=10").run().gpus
+    assert (gpu.nvlink_errors, gpu.unavailable["nvlink_errors"]) == (None, "the driver timed out")
+
+
+def test_links_are_read_where_the_driver_has_no_field_values(box):
+    (gpu,) = box("count=1\nnvlinks=12\nerror.nvmlDeviceGetFieldValues=3").run().gpus
+    assert (gpu.nvlinks_up, gpu.nvlinks) == (12, 12)
+
+
+def test_a_process_cannot_hold_more_than_the_gpu_has(box):
+    (gpu,) = box("count=1\nprocs=5:90000,6:-1,7:10").run().gpus
+    assert [process["memory_bytes"] for process in gpu.processes] == [None, None, 10 * MIB]
+
+
+def test_an_xid_is_not_blamed_for_a_much_later_loss_nor_on_the_next_gpu_of_that_number(box):
+    rig = box("count=1\nxid=31")
+    assert rig.run(2).gpus[0].xid == 31
+    rig.now_s += 3600
+    rig.run()
+    box.set("count=1\nxid=31\ngpu0.error.*=15")
+    assert "is lost: the GPU has fallen off the bus" in rig.run().findings[0].message
+    box.set("count=1\nxid=31\nuuid=GPU-other")
+    (gpu,) = rig.run().gpus
+    assert (gpu.status, gpu.uuid, gpu.xid) == ("ok", "GPU-other", None)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +183,11 @@ def test_any_call_may_fail_on_one_gpu_and_recover(box, code):
         ("mem_used_mib=90000", "memory_used_bytes"),
         ("mem_total_mib=0", "memory_total_bytes"),
         ("power_mw=2000000", "power_w"),
+        ("power_mw=1300000", "power_w"),
+        ("power_mw=2500000\nerror.nvmlDeviceGetPowerManagementDefaultLimit=3", "power_w"),
+        ("power_enforced_mw=2900000", "power_limit_w"),
+        ("name=", "name"),
+        ("field.52=-1", "nvlink_errors"),
         ("power_enforced_mw=0", "power_limit_w"),
         ("energy_mj=-5000000", "energy_j"),
         ("ecc_dbe=-1", "ecc_uncorrected"),
@@ -137,16 +224,21 @@ def test_a_driver_that_comes_late_is_picked_up_and_a_gpu_that_leaves_the_list_is
     rig = box("error.nvmlInit=9")
     assert rig.run().gpus == ()
     box.set("")
-    assert len(rig.run(10).gpus) == 8
+    assert len(rig.run(5).gpus) == 8
     box.set("count=7")
-    assert [gpu.status for gpu in rig.run(10).gpus] == ["ok"] * 7 + ["lost"]
+    assert [gpu.status for gpu in rig.run(2).gpus] == ["ok"] * 7 + ["lost"]
+    box.set("count=0")
+    assert [gpu.status for gpu in rig.run(2).gpus] == ["lost"] * 8
 
 
 def test_the_slow_pcie_call_is_made_only_without_gpm_and_seldom(box):
-    box("count=1").run(10)
+    rig = box("count=1")
+    for _ in range(3):
+        rig.run()
+        time.sleep(0.11)  # GPM needs samples 100 ms apart
     assert "nvmlDeviceGetPcieThroughput" not in box.spy.calls
-    for rig in (lambda: box("count=1\ngpm=0"), lambda: box("count=1", gpm=False)):
-        gpu = rig().run(9).gpus[0]
+    for text, gpm in (("gpm=0", True), ("error.nvmlGpmSampleGet=4", True), ("", False)):
+        gpu = box(f"count=1\n{text}", gpm=gpm).run(9).gpus[0]
         assert box.spy.calls.count("nvmlDeviceGetPcieThroughput") == 2
         assert (gpu.pcie_rx_bytes_per_s, gpu.dram_active_pct) == (48000 * 1024, None)
     assert not any("Gpm" in name for name in box.spy.calls)
@@ -160,7 +252,7 @@ def test_gpm_and_energy_stay_near_1_hz_at_a_short_interval(box):
 
 
 def test_watching_calls_no_setter(box):
-    box().run(40)
+    box("count=1").run(31)
     assert not [name for name in box.spy.calls if "DeviceSet" in name or "Reset" in name]
 
 

@@ -20,8 +20,9 @@ class Held:
 
     def __getattr__(self, name):
         if name == self._function and not self.gate.is_set():
+            gate = self.gate
             self.waiting += 1
-            self.gate.wait(120)
+            gate.wait(120)
         return getattr(self._nvml, name)
 
 
@@ -80,3 +81,13 @@ def test_a_hang_in_gpm_is_a_warning_and_errors_are_still_read(threaded):
     frame = tick_until(rig, lambda frame: "performance counters" in str(frame.findings), step_s=0.5)
     assert "gpu_stale" in warnings(frame)
     tick_until(rig, lambda frame: [(gpu.status, gpu.ecc_uncorrected) for gpu in frame.gpus] == [("ok", 0)] * 8, 1.0)
+
+
+def test_a_readings_age_counts_from_the_start_of_a_slow_read(threaded):
+    rig = threaded("nvmlDeviceGetPowerUsage")
+    tick_until(rig, lambda _: rig.sources.nvml.waiting == 8)
+    rig.now_s += 2
+    held, rig.sources.nvml.gate = rig.sources.nvml.gate, threading.Event()  # the next reads wait in their turn
+    held.set()
+    frame = tick_until(rig, lambda frame: all(gpu.power_w for gpu in frame.gpus))
+    assert {gpu.age_s for gpu in frame.gpus} == {2}

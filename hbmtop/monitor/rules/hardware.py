@@ -1,7 +1,10 @@
 """Rules on one GPU's errors and links."""
 
+import math
+
 from hbmtop.base.units import count, duration
-from hbmtop.monitor.frame import NOT_READ_YET, Event
+from hbmtop.collectors.nvml_errors import NOT_READ_YET
+from hbmtop.monitor.frame import Event
 from hbmtop.monitor.rules.parts import has_hbm, is_superchip, is_sxm
 from hbmtop.monitor.rules.views import Claim, GpuView
 
@@ -27,8 +30,8 @@ _XIDS = {
 }
 _XID_SHOWN_S, SEVERE_XID_SHOWN_S = 60.0, 600.0  # after that it is only an event
 _LINK_READ_EVERY_S = 12.0  # a PCIe reading may be nearly this old
-_REPLAYS_A_WINDOW, _REPLAY_WINDOW_S = 100, 30.0
-_RESET = "reset it with `sudo nvidia-smi -r -i {}`"
+_REPLAYS_A_WINDOW, _ERROR_WINDOW_S = 100, 30.0
+_RESET = "reset it with `sudo nvidia-smi -r -i {}`, with hbmtop stopped"  # any client of a GPU blocks its reset
 
 
 def describe_xid(number: int) -> str:
@@ -49,7 +52,8 @@ def gpu_lost(view: GpuView) -> Claim | None:
         return None
     reason = next(iter((gpu.unavailable or {}).values()), "the driver cannot reach it")
     age = f", last read {duration(gpu.age_s)} ago" if gpu.age_s else ""
-    after = f", after {describe_xid(gpu.xid)}" if gpu.xid else ""
+    related = (gpu.xid_age_s or 0) <= (gpu.age_s or math.inf) + _XID_SHOWN_S
+    after = f", after {describe_xid(gpu.xid)}" if gpu.xid and related else ""
     advice = view.drain_and("run nvidia-bug-report.sh, then reboot; if it comes again, call the vendor")
     return Claim(f"{view.name} is lost{after or f': {reason}'}{age}.", advice)
 
@@ -58,12 +62,12 @@ def gpu_stale(view: GpuView) -> Claim | None:
     gpu = view.gpu
     if gpu.status != "stale":
         return None
-    age = "no reading yet" if gpu.age_s is None else f"no reading for {duration(gpu.age_s)}"
+    state = "cannot be read" if gpu.age_s is None else f"has given no reading for {duration(gpu.age_s)}"
     reason = next(iter((gpu.unavailable or {}).values()), "the driver does not answer")
     if reason == NOT_READ_YET:
         return Claim(f"{view.name} has not been read yet.", severity="info")
     advice = f"See whether `nvidia-smi -i {gpu.index}` works, and read dmesg for an Xid."
-    return Claim(f"{view.name} has given {age}: {reason}.", advice)
+    return Claim(f"{view.name} {state}: {reason}.", advice)
 
 
 def xid(view: GpuView) -> Claim | None:
@@ -147,15 +151,26 @@ def _long_loaded(view: GpuView) -> bool:
     return all(earlier.gpu_util_pct for earlier in view.recent(_LINK_READ_EVERY_S))
 
 
+def _rise(view: GpuView, counter: str) -> int:
+    """Within the window. What a counter held at the start may be months old."""
+    if not (now := getattr(view.gpu, counter)):
+        return 0
+    earlier = [value for gpu in view.recent(_ERROR_WINDOW_S) if (value := getattr(gpu, counter)) is not None]
+    return max(0, int(now - earlier[-1])) if earlier else 0
+
+
 def pcie_replays(view: GpuView) -> Claim | None:
-    replays = view.gpu.pcie_replays
-    if replays is None or replays < _REPLAYS_A_WINDOW:
+    if (replays := _rise(view, "pcie_replays")) < _REPLAYS_A_WINDOW:
         return None
-    earlier = [gpu.pcie_replays for gpu in view.recent(_REPLAY_WINDOW_S) if gpu.pcie_replays is not None]
-    if not earlier or replays - earlier[-1] < _REPLAYS_A_WINDOW:
-        return None
-    message = f"{view.name}'s PCIe link has just had to send {replays - earlier[-1]:,} packets again."
+    message = f"{view.name}'s PCIe link has just had to send {replays:,} packets again."
     return Claim(message, "Read dmesg for AER errors, and reseat the GPU or its riser.")
+
+
+def nvlink_errors(view: GpuView) -> Claim | None:
+    if not (errors := _rise(view, "nvlink_errors")):
+        return None
+    advice = f"`nvidia-smi nvlink -e -i {view.gpu.index}` names the link; if its errors keep rising, call the vendor."
+    return Claim(f"{view.name}'s NVLinks have just had {count(errors, 'error')}.", advice)
 
 
 RULES = (
@@ -166,6 +181,7 @@ RULES = (
     remap_pending,
     remap_failed,
     nvlink_down,
+    nvlink_errors,
     fabric_failed,
     pcie_narrow,
     pcie_replays,
