@@ -111,7 +111,10 @@ class Discovery:
         env = {name: value for name, _, value in pairs if name in _CACHE_VARIABLES}
         same_files = _read(f"{folder}/mountinfo") == _read(f"{self._proc}/self/mountinfo")
         root = Path("/") if same_files else folder / "root"
-        return LocalServer(pid, None, frozenset(), argv, root, env or None, cwd, listening=False, started_s=started_s)
+        ours = same_files and f"\nUid:\t{os.geteuid()}\t".encode() in _read(f"{folder}/status")
+        return LocalServer(
+            pid, None, frozenset(), argv, root, env or None, cwd, listening=False, started_s=started_s, ours=ours
+        )
 
     def _locate(self, server: LocalServer) -> LocalServer:
         try:

@@ -59,15 +59,19 @@ class UsageReader:
         self._cpu_stat = {pid: path for pid, path in self._cpu_stat.items() if pid in pids}
 
     def read(self, server: LocalServer) -> Usage:
-        cpu_s = {}
+        cpu_s, stopped = {}, set()
         for pid in server.pids:
             with suppress(psutil.Error, OSError):
                 process = self._processes.get(pid) or self._processes.setdefault(pid, psutil.Process(pid))
-                times = process.cpu_times()
-                cpu_s[pid] = times.user + times.system
+                with process.oneshot():
+                    times, status = process.cpu_times(), process.status()
+                if status != psutil.STATUS_ZOMBIE:
+                    cpu_s[pid] = times.user + times.system
+                if status == psutil.STATUS_STOPPED:
+                    stopped.add(pid)
         if server.pid not in self._cpu_stat:
             self._cpu_stat[server.pid] = _find_cpu_stat(server.pid)
-        return Usage(cpu_s, *_throttling(self._cpu_stat.get(server.pid)))
+        return Usage(cpu_s, *_throttling(self._cpu_stat.get(server.pid)), frozenset(stopped))
 
 
 def _find_cpu_stat(pid: int) -> Path | None:

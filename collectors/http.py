@@ -66,7 +66,10 @@ class Client:
         token: str | None = None,
         timeout_s: float = 2.0,
         most_bytes: int = limits.REPLY_BYTES,
+        key_hint: str | None = None,
     ) -> None:
+        """`key_hint` replaces the usual advice on a reply that asks for a key."""
+        self._hints = _HINTS | dict.fromkeys((401, 403), key_hint) if key_hint else _HINTS
         self._endpoint, self._timeout_s, self._most_bytes = endpoint, timeout_s, most_bytes
         token = (token or "").strip()
         self._bearer = f"Bearer {token}" if token and token.isascii() and token.isprintable() else None
@@ -87,7 +90,7 @@ class Client:
             if status == 200:
                 return body
             if status not in (301, 302, 303, 307, 308) or not location:
-                hint = _HINTS.get(status, "See the log of the server, or of the proxy in front of it.")
+                hint = self._hints.get(status, "See the log of the server, or of the proxy in front of it.")
                 raise HttpError(f"{self._endpoint.url}{name} answers HTTP {status}.", hint, status, body=body)
             target = self._same_origin(target, location, status)
         raise HttpError(f"{self._endpoint.url}{name} redirects in a loop.", _HINTS[404], status)

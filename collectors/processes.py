@@ -20,6 +20,7 @@ class LocalServer:
     problem: HbmtopError | None = None
     listening: bool = True  # False while it starts
     started_s: float | None = None  # Unix time, computed as its own process_start_time_seconds is
+    ours: bool = False  # of this user and in no container, so it could read our environment anyway
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Usage:
     cpu_s: Mapping[int, float]  # by pid
     periods: int | None = None  # of the cgroup's CPU quota
     throttled_periods: int | None = None
+    stopped: frozenset[int] = frozenset()  # by a signal; a debugger's stop does not count
 
 
 class Processes(Protocol):

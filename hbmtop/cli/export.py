@@ -3,11 +3,10 @@
 from contextlib import suppress
 from typing import Annotated
 
-from hbmtop.base.files import check_writable
 from hbmtop.base.text import say
 from hbmtop.cli import options
 from hbmtop.cli.flags import Option
-from hbmtop.cli.live import open_recorder, running
+from hbmtop.cli.live import check_recordable, open_recorder, running
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.session import Session
@@ -37,8 +36,7 @@ def command(
 ) -> None:
     """Serve what watch shows to Prometheus."""
     address = parse_address(listen)
-    if record and not rotate:
-        check_writable(record, overwrite=overwrite)
+    check_recordable(record, overwrite, rotate)
     with (
         open_monitor(
             url=url,

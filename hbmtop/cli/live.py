@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hbmtop.base.errors import HbmtopError, UsageError
-from hbmtop.base.files import write_whole
+from hbmtop.base.files import check_writable, write_whole
 from hbmtop.monitor.controls import Controls
 from hbmtop.monitor.frame import Frame
 
@@ -37,10 +37,16 @@ class View:
         return cls("json" if json else "tui" if screen and not plain else "plain", ascii)
 
 
+def check_recordable(record: Path | None, overwrite: bool, rotate: bool) -> None:
+    """Before anything is started. The file itself is made only once there is something to record."""
+    if rotate and not record:
+        raise UsageError("--rotate-daily needs a file to record to.", "Add --record FILE.csv.")
+    if record and not rotate:
+        check_writable(record, overwrite=overwrite)
+
+
 def open_recorder(record: Path | None, overwrite: bool = False, rotate: bool = False) -> "Recorder | None":
     if record is None:
-        if rotate:
-            raise UsageError("--rotate-daily needs a file to record to.", "Add --record FILE.csv.")
         return None
     from hbmtop.monitor.recorder import Recorder
 

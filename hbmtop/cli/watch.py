@@ -3,10 +3,9 @@
 from typing import Annotated
 
 from hbmtop.base.errors import HbmtopError, UsageError
-from hbmtop.base.files import check_writable
 from hbmtop.cli import options
 from hbmtop.cli.flags import Option
-from hbmtop.cli.live import View, open_recorder, show
+from hbmtop.cli.live import View, check_recordable, open_recorder, show
 from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
 from hbmtop.collectors.nvml import NO_ANSWER
 from hbmtop.monitor.frame import Frame
@@ -53,8 +52,7 @@ def command(
         return
     if filter is not None:
         raise UsageError("--filter is for the fleet view.", "Add --prometheus URL.")
-    if record and not rotate:
-        check_writable(record, overwrite=overwrite)
+    check_recordable(record, overwrite, rotate)
     with open_monitor(
         url=url,
         mock=mock,

@@ -63,10 +63,10 @@ class Monitor:
         self._meta: tuple[Any, Meta] = (None, Meta())
         self._ticks, self._started_s = 0, 0.0
 
-    def _watch(self, target: Target) -> "ServerWatch":
+    def _watch(self, target: Target, named: bool) -> "ServerWatch":
         from hbmtop.monitor.servers import ServerWatch  # HTTP and the predictor are a third of the start-up time
 
-        return ServerWatch(target, self.sources, self._processes, self._baseline)
+        return ServerWatch(target, named, self.sources, self._processes, self._baseline)
 
     def set_targets(self, targets: Sequence[Target]) -> None:
         self._new_targets.append(tuple(targets))
@@ -89,6 +89,10 @@ class Monitor:
     @property
     def gpu_error(self) -> HbmtopError | None:
         return self._gpus.error
+
+    def start_driver(self, wait_s: float) -> None:
+        """For a single look, which has no later tick to show a driver that is slow to start."""
+        self._poller.run([self._gpus.driver_job], wait_s)
 
     def hurry(self) -> None:
         """From now on, wait for slow sources only briefly."""

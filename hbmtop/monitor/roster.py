@@ -19,8 +19,8 @@ _SAME_START_S = 0.005  # start times are in clock ticks of 10 ms
 
 
 class Roster:
-    def __init__(self, watch: Callable[[Target], ServerWatch], for_found: Target | None) -> None:
-        """Servers that are found take the settings of `for_found`; with None, they are not watched."""
+    def __init__(self, watch: Callable[[Target, bool], ServerWatch], for_found: Target | None) -> None:
+        """`watch` is told whether the user named it. Those found take the settings of `for_found`, if there is one."""
         self._watch, self._for_found = watch, for_found
         self._named: dict[str, ServerWatch] = {}
         self._found: dict[str, ServerWatch] = {}
@@ -36,7 +36,7 @@ class Roster:
         for target in targets:
             url = Endpoint.parse(target.url).url
             kept = earlier.pop(url) if url in earlier and earlier[url].target.pid == target.pid else None
-            self._named[url] = kept or self._watch(target)
+            self._named[url] = kept or self._watch(target, True)
             self._named[url].target = target
         for watch in earlier.values():
             watch.close()
@@ -52,8 +52,7 @@ class Roster:
         by_url = {local.url: local for local in others if local.url and local.url not in self._named}
         for url in by_url.keys() - self._found.keys():
             try:
-                self._found[url] = self._watch(replace(self._for_found, url=url))
-                self._found[url].named = False
+                self._found[url] = self._watch(replace(self._for_found, url=url), False)
             except HbmtopError as error:  # a --host that is no host
                 self.problems.append(error)
         for url, watch in self._found.items():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +38,7 @@ _INSPECT_AGAIN_S = 30.0  # a model's config may still be downloading
 _NO_REPLY_YET = HbmtopError("The server has not answered yet.")
 _SLOW_REPLY = HbmtopError("The server has not answered the last scrape.", "It may be overloaded or stopped.")
 _ENDED = HttpError("The server's process has ended.", "See its log, and start it again.", refused=True)
+_KEY_WITHHELD = "To send VLLM_API_KEY to this server, name it: --url {}."
 _SEVERAL = HbmtopError("This address serves several models, so it is a router.", "Give each vLLM as its own --url.")
 _NO_CONSTANTS = HbmtopError(
     "No measurements back an expected value on this accelerator.",
@@ -44,10 +47,12 @@ _NO_CONSTANTS = HbmtopError(
 
 
 class ServerWatch:
-    def __init__(self, target: Target, sources: Sources, processes: Processes, baseline: Baseline | None) -> None:
+    def __init__(
+        self, target: Target, named: bool, sources: Sources, processes: Processes, baseline: Baseline | None
+    ) -> None:
         self.target, self.endpoint = target, Endpoint.parse(target.url)
         self.url = self.endpoint.url
-        self.named = True  # by the user; else it is scraped only while its process lives
+        self.named = named  # by the user; else it is scraped only while its process lives
         self.local: LocalServer | None = None
         self.gpus: tuple[int, ...] = ()
         self.reading: ServerReading | None = None
@@ -57,10 +62,9 @@ class ServerWatch:
         self.refusal: HbmtopError | None = None  # of the baseline
         self.activity: Activity | None = None
         self._simulated, self._processes, self._baseline = sources.simulated, processes, baseline
-        # The model list has a connection of its own, so that if it hangs the scrapes go on.
-        self._clients = [Client(self.endpoint, os.environ.get("VLLM_API_KEY"), _TIMEOUT_S) for _ in range(2)]
-        scrape, self._ask = (partial(sources.get, self.url) if sources.get else one.get for one in self._clients)
-        self._scrape = Job(VllmCollector(scrape, sources.clock).read, 1.0)
+        self._get = partial(sources.get, self.url) if sources.get else None
+        self._client = self._new_client(with_key=named)  # vLLM itself asks for no key at /metrics
+        self._scrape = Job(VllmCollector(self._get or self._client.get, sources.clock).read, 1.0)
         self._usage: Job[Usage | None] = Job(self._read_usage, 1.0)
         self._inspect: Job[tuple[Any, About, Inspection]] = Job(self._read_setup, float("inf"))
         self._inspected: Any = None
@@ -68,6 +72,7 @@ class ServerWatch:
         self._labelled: str | None = None
         self._comebacks = 0
         self._usage_meter, self._cpu = UsageMeter(), dict[str, Any]()
+        self._stopped = frozenset[int]()
         self._hardware = Hardware()
         self._derived_from: Any = None
         self._fit: Fit | None = None
@@ -75,9 +80,14 @@ class ServerWatch:
         self._good_at_s: float | None = None
         self._work_s = self._busy_s = 0.0
 
+    def _new_client(self, *, with_key: bool) -> Client:
+        if with_key:
+            return Client(self.endpoint, os.environ.get("VLLM_API_KEY"), _TIMEOUT_S)
+        return Client(self.endpoint, None, _TIMEOUT_S, key_hint=_KEY_WITHHELD.format(shlex.quote(self.url)))
+
     def close(self) -> None:
         if not self._scrape.busy:
-            self._clients[0].close()
+            self._client.close()
 
     def set_local(self, local: LocalServer | None) -> None:
         if local and local.pid != (self.local.pid if self.local else None):
@@ -93,7 +103,7 @@ class ServerWatch:
 
     @property
     def _may_scrape(self) -> bool:
-        """Until a process listens, its --host is only a claim, and the API key must not follow that to another host."""
+        """Until a process listens, its --host is only a claim, which must not send our requests to another host."""
         return self.named or (self.local is not None and (self.local.listening or self.endpoint.is_loopback))
 
     def _read_usage(self) -> Usage | None:
@@ -109,9 +119,16 @@ class ServerWatch:
         return self.local and (self.local.pid, self.local.argv), self.reading and self.reading.restarts, self._comebacks
 
     def _read_setup(self) -> tuple[Any, About, Inspection]:
-        key, about = self._inspection_key(), read_about(self._ask) if self._answering else self._about
-        self._clients[1].close()
+        key, about = self._inspection_key(), self._about
+        if self._answering:  # on a connection of its own, so that if it hangs the scrapes go on
+            with closing(self._new_client(with_key=self.named or self._is_ours())) as client:
+                about = read_about(self._get or client.get)
         return key, about, inspect(self.local, about)
+
+    def _is_ours(self) -> bool:
+        """Anyone can start a process that looks like vLLM, or take the port of one that has just ended."""
+        local = self.local
+        return bool(local and local.ours and local.listening and local.pid in self._processes.usage(local).cpu_s)
 
     def take_scrape(self) -> None:
         if ended := self._scrape.take():
@@ -142,7 +159,7 @@ class ServerWatch:
         self._update_setup(reading, own)
         restarted = self._update_activity(reading, interval_s)
         if (usage := self._usage.take()) and usage[0]:
-            self._cpu = self._usage_meter.add(usage[0], usage[1])
+            self._cpu, self._stopped = self._usage_meter.add(usage[0], usage[1]), usage[0].stopped
         age_s = None if self._good_at_s is None else round(max(0.0, now_s - self._good_at_s), 1)
         status, error = self._state(reading, age_s)
         activity = self.activity if status == "unknown" and not error else None
@@ -185,7 +202,7 @@ class ServerWatch:
 
     def _update_setup(self, reading: ServerReading, own: Sequence[GpuValues]) -> None:
         self._take_inspection()
-        if not reading.engines and self.derived.setup:
+        if self.derived.setup and not (reading.engines and self._may_scrape):  # so a crash still says what ran
             return
         self._hardware = hardware_of(own, self._hardware)
         inputs = (
@@ -234,6 +251,7 @@ class ServerWatch:
             unknown=unknown,
             error=error,
             pids=self.pids,
+            stopped_pids=self._stopped & self.pids,
             flags=self.inspection.flags or {},
             slow_below=activity.expectation.slow_below if activity else None,
             withheld=activity.expectation.withheld if activity else None,

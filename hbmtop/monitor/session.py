@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hbmtop.monitor.recorder import Recorder
 
 _ONCE_WAIT_S = 3.0  # for a source that is slow
+_ONCE_DRIVER_S = 8.0  # without persistence mode, the driver takes seconds to start
 _ONCE_APART_S = 2.2  # speed needs 2 s of busy time
 _LONGEST_SLEEP_S = 1.0  # a timer does not count a suspend
 
@@ -39,6 +40,8 @@ class Session:
 
     def first_frame(self) -> Frame:
         """Take the first frame now, to see that there is something to show. `frames` still yields it."""
+        if self._once and not self._first:
+            self.monitor.start_driver(_ONCE_DRIVER_S)
         self._first = self._first or self.monitor.tick(_ONCE_WAIT_S if self._once else None)
         return self._first
 

@@ -192,7 +192,7 @@ def test_a_closed_pipe_ends_it_quietly():
 
 
 def test_the_keys_record_and_save_into_the_current_folder(tmp_path):
-    with Terminal([*HBMTOP, "--mock", "--interval", 0.1], cwd=tmp_path) as screen:
+    with Terminal([*HBMTOP, "--mock", "--interval", 0.25], None, 100, 30, cwd=tmp_path) as screen:
         screen.until(lambda text: "SIMULATED" in text and "llama-2-70b" in text)
         screen.press("r")
         screen.until(lambda _: any(",host," in path.read_text().partition("\n")[2] for path in tmp_path.iterdir()))
@@ -213,10 +213,11 @@ def test_watching_without_a_screen_imports_nothing_heavy():
     assert not modules & {"numpy", "aiohttp", "textual", "rich", "torch", "matplotlib", "huggingface_hub"}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help(command, name):
-    assert f"usage: hbmtop {name}" in command(name, "--help")[1]
-    assert name in command("--help")[1]
+def test_every_command_has_help(command):
+    listing = command("--help")[1]
+    for name in COMMANDS:
+        assert f"usage: hbmtop {name}" in command(name, "--help")[1]
+        assert name in listing
 
 
 def test_bash_completes_commands_and_flags(command):

@@ -88,9 +88,18 @@ def test_a_server_is_found_once_while_it_starts_then_listens_then_ends(folder, s
     assert "sk-1" not in repr(server)
     hold.unlink()
     wait_for(lambda: found(discovery, child.pid).listening)
-    assert discovery.usage(server).cpu_s[child.pid] > 0
+    usage = discovery.usage(server)
+    assert (usage.cpu_s[child.pid] > 0, usage.stopped, server.ours) == (True, frozenset(), True)
+    child.send_signal(signal.SIGSTOP)
+    wait_for(lambda: discovery.usage(server).stopped == {child.pid})
     os.killpg(child.pid, signal.SIGKILL)
     wait_for(lambda: not found(discovery, child.pid))
+
+
+def test_another_users_server_is_not_ours(folder, start, monkeypatch):
+    child = start([sys.executable, folder / "vllm", "serve", "m", "--port", 0])
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert not wait_for(lambda: found(Discovery(), child.pid)).ours
 
 
 def test_an_old_process_that_becomes_vllm_is_found(folder, start):
@@ -126,6 +135,7 @@ $PYTHON -c "$LOOK"
 """
 LOOK = """
 import os
+from hbmtop.collectors.discovery import Discovery
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.target import Target
 from hbmtop.outputs.json_lines import json_line
@@ -133,7 +143,7 @@ from hbmtop.predictor.accelerators import find_accelerator
 for user in (0, 65534):  # root goes first, and imports all that is needed
     os.setuid(user)
     frame = Monitor(for_found=Target("", accelerator=find_accelerator("h100"))).tick(20)
-    print(json_line(frame, setups=frame.meta.setups))
+    print(json_line(frame, setups=frame.meta.setups, ours=[server.ours for server in Discovery().scan()]))
 """
 UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -153,7 +163,7 @@ def test_containers_that_all_say_port_8000_are_told_apart_or_named(folder, start
         servers = {server["url"]: (server["model"], server["tp"]) for server in frame["servers"]}
         assert servers == {"http://172.30.0.2:8000": ("a", 2), "http://172.30.0.3:8000": ("b", 2)}
         hidden = [finding for finding in frame["findings"] if finding["code"] == "server_not_located"]
-        assert len(hidden) == 2
+        assert (len(hidden), frame["ours"]) == (2, [False] * 4)
         assert all("--url" in finding["advice"] for finding in hidden)
     layers = [setup["model"]["config"]["num_hidden_layers"] for setup in as_root["setups"].values()]
     assert layers == [32, 40]

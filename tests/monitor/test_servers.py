@@ -1,6 +1,7 @@
 """A server's row of the frame, from scripted scrapes on a virtual clock."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -8,11 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hbmtop.collectors.http import HttpError
+from hbmtop.collectors.processes import Usage
+from hbmtop.monitor.monitor import Monitor
+from hbmtop.monitor.target import Target
 from hbmtop.outputs.json_lines import json_line
 from hbmtop.predictor.setup import setup_from_dict
 from hbmtop.predictor.step import step_model
 from tests.rig import ON_H100, URL, Rig, local_server
-from tests.servers import capture, decoding, models_reply
+from tests.servers import capture, decoding, models_reply, serve
 
 REFUSED = HttpError("Cannot connect.", refused=True)
 
@@ -145,7 +149,8 @@ def test_a_found_server_starts_serves_and_is_left_alone_once_its_process_ends():
     server = rig.server(12)
     assert (server.tp, server.engine_cpu_pct, bool(server.expected_tokens_per_s)) == (4, 50, True)
     rig.local = []
-    assert rig.server(6).status == "down"
+    server = rig.server(6)
+    assert (server.status, server.tp, list(rig.frames[-1].meta.setups)) == ("down", 4, [URL])
     rig.gets.clear()
     assert (rig.server(5).status, rig.gets) == ("down", [])
     rig.now_s += 3600
@@ -155,6 +160,25 @@ def test_a_found_server_starts_serves_and_is_left_alone_once_its_process_ends():
 def test_a_process_that_does_not_listen_yet_cannot_send_scrapes_to_another_host():
     rig = Rig(None, local=[local_server("m", url="http://other.invalid:8000", listening=False)])
     assert (rig.server(3).status, rig.gets) == ("starting", [])
+
+
+@pytest.mark.parametrize(
+    ("whose", "keyed"),
+    [("named", {"/metrics", "/version", "/v1/models"}), ("ours", {"/version", "/v1/models"})]
+    + [(whose, set()) for whose in ("another user's", "ended", "not listening")],
+)
+def test_the_api_key_goes_only_to_a_server_that_was_named_or_is_ours(monkeypatch, whose, keyed):
+    monkeypatch.setenv("VLLM_API_KEY", "sk-1")
+    with serve({"/metrics": decoding(5), "/v1/models": 401}) as server:
+        ours = whose not in ("named", "another user's")
+        rig = Rig(None, local=[local_server(url=server.url, ours=ours, listening=whose != "not listening")])
+        if whose == "ended":  # since the last scan, and someone else has its port
+            rig.usage = lambda _: Usage({})
+        with closing(Monitor([Target(server.url)] * (whose == "named"), replace(rig.sources, get=None))) as rig.monitor:
+            rig.run(2)
+    assert len({path for path, _ in server.requests}) == 3
+    assert {path for path, headers in server.requests if "Authorization" in headers} == keyed
+    assert (f"name it: --url {server.url}" in rig.said()) == (not keyed)
 
 
 @pytest.mark.parametrize(("cpu_share", "stalled"), [(1.0, False), (0.0, True)])
