@@ -1,20 +1,34 @@
 """Pure arithmetic: what fits, and how fast it should run. These names are public; see docs/predictor.md."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from hbmtop.base.errors import HbmtopError
+
+__all__ = [
+    "HbmtopError",
+    "Load",
+    "Prediction",
+    "Setup",
+    "find_accelerator",
+    "find_model",
+    "model_from_config",
+    "predict",
+]
 
 if TYPE_CHECKING:
     from hbmtop.predictor.accelerators import find_accelerator
     from hbmtop.predictor.models import find_model, model_from_config
     from hbmtop.predictor.setup import Load, Setup
     from hbmtop.predictor.throughput import Prediction, predict
+else:
 
-__all__ = ["Load", "Prediction", "Setup", "find_accelerator", "find_model", "model_from_config", "predict"]
+    def __getattr__(name: str) -> object:
+        """Loaded on first use, so that importing one table of this package does not import all of it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        modules = (import_module(f"{__name__}.{one}") for one in ("accelerators", "models", "setup", "throughput"))
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
 
-
-def __getattr__(name: str) -> Any:
-    """Loaded on first use, so that importing one table of this package does not import all of it."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (import_module(f"{__name__}.{module}") for module in ("accelerators", "models", "setup", "throughput"))
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    def __dir__() -> list[str]:
+        return __all__

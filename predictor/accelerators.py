@@ -12,6 +12,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.base.tables import column_name, parse_number
 from hbmtop.base.units import GIB
 from hbmtop.predictor.names import squash
+from hbmtop.predictor.pairs import larger
 
 SCHEMA = 1
 _USUAL_RESERVED_MIB = 500  # the presets that state it have 368 to 869
@@ -51,6 +52,9 @@ class Accelerator:
     reserved_mib: float | None = None  # of the reported memory, kept by the driver
     rated_sm_clock_mhz: float | None = None  # the clock of the dense figures, where it is not the maximum
 
+    def __hash__(self) -> int:  # as for a Model
+        return hash(self.key)
+
     @property
     def is_rated(self) -> bool:
         """False for a CPU, of which only measured figures are known."""
@@ -61,7 +65,7 @@ class Accelerator:
         """What an engine sees as the device's memory."""
         if self.memory_gib_reported:
             reserved_mib = _USUAL_RESERVED_MIB if self.reserved_mib is None and self.family else self.reserved_mib
-            return max(0.0, self.memory_gib_reported * GIB - (reserved_mib or 0) * 2**20)
+            return larger(0.0, self.memory_gib_reported * GIB - (reserved_mib or 0) * 2**20)
         # HBM is sold in binary gigabytes, of which the driver keeps about 1%.
         return (self.memory_gb or 0) * (0.99 * GIB if (self.memory_kind or "").startswith("HBM") else 1e9)
 
@@ -163,6 +167,8 @@ def accelerator_from_known_keys(values: Mapping[str, Any], source: str) -> Accel
     given = {key: value for key, value in values.items() if value is not None and value != ""}
     known: dict[str, Any] = {key: str(given[key]) for key in _TEXTS if key in given}
     known |= {key: _figure(key, given[key], source) for key in _NUMBERS if key in given}
+    if "family" in known:
+        known["family"] = known["family"].strip().lower()
     known.setdefault("key", known.get("name") or Path(source).stem)
     known.setdefault("name", known["key"])
     if preset := ACCELERATORS.get(known["key"]) or match_nvml_name(known.get("nvml_name", "")):

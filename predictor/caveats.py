@@ -5,14 +5,20 @@ from collections.abc import Iterator
 from hbmtop.predictor.engines import MEASURED_ENGINES, NEWEST, version_number
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import memory_speed
-from hbmtop.predictor.schedule import USUAL_ACCEPTANCE
+from hbmtop.predictor.schedule import USUAL_ACCEPTANCE, mean_context
 from hbmtop.predictor.setup import Load, Setup
 from hbmtop.predictor.step import StepModel
 
 
 def caveats(steps: StepModel, load: Load) -> tuple[str, ...]:
     setup = steps.setup
-    return (*setup.model.warnings, *_of_device(steps), *_of_clocks(setup), *_of_settings(setup, load))
+    return (
+        *setup.model.warnings,
+        *_of_device(steps),
+        *_of_clocks(setup),
+        *_of_settings(setup, load),
+        *_of_load(steps, load),
+    )
 
 
 def _of_device(steps: StepModel) -> Iterator[str]:
@@ -27,10 +33,12 @@ def _of_device(steps: StepModel) -> Iterator[str]:
         yield f"The arithmetic rate of {device.name} is unknown, so the roof counts memory reads only."
     elif steps.bandwidth_bytes_s == float("inf"):
         yield f"The memory bandwidth of {device.name} is unknown, so the roof counts arithmetic only."
-    if steps.rates.weight_only and PRECISIONS[setup.precision].arithmetic != "fp16":
+    if steps.rates.weight_only and not setup.model.weight_only and PRECISIONS[setup.precision].arithmetic != "fp16":
         yield f"{device.name} has no {setup.precision} rate on record, so the weights are multiplied in 16 bits."
     if setup.cpu_offload_gb and not (device.host_gb_s or device.achieved_host_gb_s):
         yield f"The host link of {device.name} is unknown, and is taken as PCIe 4."
+    elif setup.tp > 1 and not (device.link_gb_s_each_way or device.host_gb_s) and steps.has_expected:
+        yield f"{device.name} has no link_gb_s_each_way, so TP is taken to run over PCIe 4."
 
 
 def _of_clocks(setup: Setup) -> Iterator[str]:
@@ -56,3 +64,9 @@ def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
         yield f"The version {setup.engine_version[:40]!r} is not that of a release, so the newest vLLM is assumed."
     if setup.draft_len and setup.acceptance is None:
         yield f"With no --acceptance, {USUAL_ACCEPTANCE:.0%} of the drafted tokens are taken as accepted."
+
+
+def _of_load(steps: StepModel, load: Load) -> Iterator[str]:
+    held = steps.plan.kv_ceiling_tokens
+    if load.mode == "steady" and 0 < held < load.batch * steps.setup.model.attended(mean_context(load)):
+        yield f"Mode steady runs all {load.batch:,g} requests at once, but the memory cannot hold them; closed queues."

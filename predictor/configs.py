@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from hbmtop.base.errors import HbmtopError
-from hbmtop.predictor.precisions import find_precision, quantized_precision
+from hbmtop.predictor.precisions import find_precision
+from hbmtop.predictor.quantization import Quantization, quantization_of
 from hbmtop.predictor.shapes import Model
 
 # Decoders whose layers are attention and a gated feed-forward block or experts, as the arithmetic assumes.
@@ -49,6 +50,14 @@ _UNGATED_TYPES = frozenset(
 _TIED_BY_DEFAULT = frozenset(
     ["gemma", "gemma2", "gemma3_text", "cohere", "gpt2", "gpt_bigcode", "opt", "falcon", "starcoder2", "bloom"]
 )
+# Published configs of these types leave out keys that have the value of their class in transformers.
+_GEMMA_3 = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262_208}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256},
+    "gemma3_text": _GEMMA_3 | {"max_position_embeddings": 131_072},
+    "falcon": {"multi_query": True, "max_position_embeddings": 2048},
+}
 _UNMODELLED_KEYS = {
     "state-space or linear-attention layers": (
         "mamba_d_state",
@@ -59,6 +68,7 @@ _UNMODELLED_KEYS = {
     ),
     "sparse attention": ("index_topk",),
     "chunked attention": ("attention_chunk_size",),
+    "interleaved sliding windows": ("interleaved_sliding_window",),
     "layers that share a KV cache": ("num_kv_shared_layers",),
     "layers of different shapes": ("block_configs",),
     "an encoder": ("is_encoder_decoder",),
@@ -89,22 +99,27 @@ class _Keys:
         raise self.error(f"has {keys[0]} = 0" if self._values.get(keys[0]) == 0 else f"lacks the key {keys[0]}")
 
     def error(self, problem: str) -> HbmtopError:
-        return HbmtopError(f"The config of {self._name} {problem}.", "Use the config.json that came with the model.")
+        hint = "Use the config.json that came with the model, or put the right value in a copy."
+        if parts := _unmodelled_parts(self._values):
+            hint = f"It has {parts}, which hbmtop does not model."
+        return HbmtopError(f"The config of {self._name} {problem}.", hint)
 
 
-def model_from_config(config: Mapping[str, Any], name: str) -> Model:
+def model_from_config(config: Mapping[str, Any], name: str = "the model") -> Model:
     """The model that the values of a `config.json` describe."""
     parts = (config.get(key) for key in ("text_config", "llm_config"))
     nested: Mapping[str, Any] = next((part for part in parts if isinstance(part, Mapping)), {})
     values = {**config, **{key: value for key, value in nested.items() if value is not None}}
-    keys = _Keys(values, name)
     kind = str(values.get("model_type") or "").strip().lower()
+    values = _DEFAULTS.get(kind, {}) | values
+    keys = _Keys(values, name)
     hidden = keys.required("hidden_size", "n_embd", "d_model")
     layers = keys.required("num_hidden_layers", "n_layer", "num_layers")
     ungated = kind in _UNGATED_TYPES
     widths = ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size")
     mlp_width = keys.optional(*widths) or (4 * hidden if ungated else keys.required(*widths, "moe_intermediate_size"))
-    precision, precision_warnings = _precision(values)
+    dtype = values.get("torch_dtype") or values.get("dtype")
+    stored = quantization_of(config) or Quantization(find_precision(str(dtype)))
     return Model(
         name=name,
         layers=layers,
@@ -114,8 +129,9 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
         vocab_size=keys.required("vocab_size"),
         tied_embeddings=bool(values.get("tie_word_embeddings", kind in _TIED_BY_DEFAULT)),
         max_len=_max_len(values, keys),
-        precision=precision,
-        warnings=(*_unmodelled(values, kind, name), *precision_warnings),
+        precision=stored.precision,
+        weight_only=stored.weight_only,
+        warnings=(*_unmodelled(values, kind, name), *stored.warnings),
         config_json=json.dumps(dict(config), default=str),
         **_attention(values, keys, hidden),
         **_window(values, keys, kind, layers),
@@ -199,26 +215,16 @@ def _max_len(values: Mapping[str, Any], keys: _Keys) -> int | None:
     return length or None
 
 
-def _precision(values: Mapping[str, Any]) -> tuple[str | None, tuple[str, ...]]:
-    quantization = values.get("quantization_config") or values.get("compression_config")
-    if not quantization:
-        return find_precision(str(values.get("torch_dtype") or values.get("dtype"))), ()
-    precision = quantized_precision(quantization) if isinstance(quantization, Mapping) else None
-    if precision is None:
-        return None, ("Its quantization_config is not one that hbmtop models; --precision chooses the nearest.",)
-    if quantization.get("quant_method") == "bitsandbytes":
-        return precision, ("bitsandbytes kernels are not modelled, and are slower than those that are.",)
-    return precision, ()
+def _unmodelled_parts(values: Mapping[str, Any]) -> str:
+    return " and ".join(part for part, keys in _UNMODELLED_KEYS.items() if any(values.get(key) for key in keys))
 
 
 def _unmodelled(values: Mapping[str, Any], kind: str, name: str) -> list[str]:
-    parts = [part for part, keys in _UNMODELLED_KEYS.items() if any(values.get(key) for key in keys)]
-    warnings = []
+    parts, warnings = _unmodelled_parts(values), []
     if parts or kind not in _GATED_TYPES | _UNGATED_TYPES:
         unknown = f"the model_type {kind[:40]!r}" if kind else "an unnamed architecture"
-        what = f"has {' and '.join(parts) or unknown}"
         warnings.append(
-            f"{name} {what}, which hbmtop does not model. It is treated as a plain decoder, "
+            f"{name} has {parts or unknown}, which hbmtop does not model. It is treated as a plain decoder, "
             "so sizes and speeds may be far off."
         )
     if values.get("vision_config") or values.get("audio_config"):

@@ -1,8 +1,8 @@
 """What fits: weights, the engine's reserve, and the KV pool that is left."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from hbmtop.base.units import GIB, gib
 from hbmtop.predictor.constants import FITTED, Constants
@@ -13,17 +13,17 @@ from hbmtop.predictor.engines import (
     default_utilization,
     version_number,
 )
+from hbmtop.predictor.pairs import larger, smaller
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
 
 # Llama 3.1 8B on vLLM 0.32, with graphs against eager: github.com/ShawnNotFound/kvplan, docs/validation.md
 _GRAPHS_BYTES = 0.68 * GIB
 _CONTEXT_BYTES = 0.5 * GIB  # the CUDA context, where the engine goes by free memory
-_RESERVE_SPREAD = (0.5, 2.5)  # the reserve changes much between versions; this gives the pool's range
+_LEAST_RESERVE, _MOST_RESERVE = 0.5, 2.5  # the reserve changes much between versions; these give the pool's range
 
 
-@dataclass(frozen=True, slots=True)
-class MemoryPlan:
+class MemoryPlan(NamedTuple):
     """For the whole server, unless named per GPU."""
 
     fits: bool
@@ -40,7 +40,7 @@ class MemoryPlan:
     kv_ceiling_tokens: int = 0  # if all that the weights leave were pool
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def memory_plan(setup: Setup) -> MemoryPlan:
     return plan_memory(setup, FITTED)
 
@@ -54,17 +54,16 @@ def plan_memory(setup: Setup, constants: Constants) -> MemoryPlan:
 
     # The fullest GPU bounds the pool: a rank of the first or last stage, which holds a table beside its layers.
     share = math.ceil(model.layers / setup.pp) / model.layers / setup.tp
-    offloaded = min(setup.cpu_offload_gb * GIB, matrices * share)
+    offloaded = smaller(setup.cpu_offload_gb * GIB, matrices * share)
     resident = matrices * share + (tables if setup.pp == 1 else table) / setup.tp - offloaded
     peak, reserve = _reserve_bytes(setup, constants)
     budget = _budget_bytes(setup, resident + reserve, peak)
 
     def tokens_in(free_bytes: float) -> int:
         known = setup.kv_capacity_tokens
-        return max(0, int(free_bytes / (per_token * share))) if known is None else known
+        return int(larger(0, free_bytes) / (per_token * share)) if known is None else known
 
     tokens = tokens_in(budget - resident - reserve)
-    high, low = (tokens_in(budget - resident - reserve * times) for times in _RESERVE_SPREAD)
     reason = None if setup.kv_capacity_tokens is not None else _obstacle(setup, tokens, resident, reserve, budget)
     return MemoryPlan(
         fits=reason is None,
@@ -76,8 +75,8 @@ def plan_memory(setup: Setup, constants: Constants) -> MemoryPlan:
         offloaded_bytes_per_gpu=int(offloaded),
         reserve_bytes_per_gpu=int(reserve),
         budget_bytes_per_gpu=int(budget),
-        kv_capacity_low_tokens=low,
-        kv_capacity_high_tokens=high,
+        kv_capacity_low_tokens=tokens_in(budget - resident - reserve * _MOST_RESERVE),
+        kv_capacity_high_tokens=tokens_in(budget - resident - reserve * _LEAST_RESERVE),
         kv_ceiling_tokens=tokens_in(setup.accelerator.usable_bytes - resident),
     )
 
@@ -91,7 +90,7 @@ def _reserve_bytes(setup: Setup, constants: Constants) -> tuple[float, float]:
     width = model.mlp_matrices * model.mlp_width / setup.tp + 4 * model.hidden
     peak = batched_tokens * width * PRECISIONS[setup.precision].plain_bytes
     if setup.engine == "vllm":
-        peak = max(peak, constants["sampler_copies"] * seqs * model.vocab_size * 4)
+        peak = larger(peak, constants["sampler_copies"] * seqs * model.vocab_size * 4)
     if not device.is_rated:
         return peak, peak
     # From Hopper on, NCCL adds buffers for reducing inside the switch.
@@ -111,11 +110,13 @@ def _budget_bytes(setup: Setup, taken: float, peak: float) -> float:
         return device.usable_bytes * (setup.gpu_memory_utilization or 1)
     utilization = setup.gpu_memory_utilization or default_utilization(setup.engine, setup.engine_version)
     if setup.engine != "vllm":  # TensorRT-LLM's fraction is of the memory that is still free
-        return min(device.usable_bytes, taken + utilization * (device.usable_bytes - _CONTEXT_BYTES - taken))
+        return smaller(device.usable_bytes, taken + utilization * (device.usable_bytes - _CONTEXT_BYTES - taken))
     budget = device.usable_bytes * utilization
     if device.is_rated and version_number(setup.engine_version) >= SIZES_FROM_FREE_MEMORY:
-        margin = max((3 if device.family == "instinct" else 1) * GIB, 0.75 * peak)  # v1/worker/extensible_kv_cache.py
-        return max(0, min(budget, device.usable_bytes - _CONTEXT_BYTES - margin))
+        margin = larger(
+            (3 if device.family == "instinct" else 1) * GIB, 0.75 * peak
+        )  # v1/worker/extensible_kv_cache.py
+        return larger(0, smaller(budget, device.usable_bytes - _CONTEXT_BYTES - margin))
     return budget
 
 
@@ -150,4 +151,4 @@ def starts_for(setup: Setup, plan: MemoryPlan, load: Load) -> bool:
 def devices_needed(setup: Setup, plan: MemoryPlan, kv_tokens: float) -> int:
     """The fewest devices whose memory could hold the weights and this much KV cache, with nothing reserved."""
     needed = plan.weights_bytes - plan.offloaded_bytes_per_gpu * setup.devices + kv_tokens * plan.kv_bytes_per_token
-    return max(1, math.ceil(needed / max(1.0, setup.accelerator.usable_bytes)))
+    return math.ceil(larger(1, needed / larger(1, setup.accelerator.usable_bytes)))

@@ -15,6 +15,7 @@ __all__ = ["Model", "config_of", "find_model", "is_own_checkpoint", "model_from_
 
 # Words of a hub id that change neither the shape nor the precision.
 _SAME_SHAPE = frozenset(("meta", "hf", "chat", "instruct", "base", "quantized", "dynamic"))
+_WEIGHT_ONLY = frozenset(("gptq", "awq", "w8a16"))
 _ALIASES = {
     "mistral-7b": "mistral-7b-v0.3",
     "mistral-nemo": "mistral-nemo-12b",
@@ -82,13 +83,16 @@ def find_model(name: str) -> Model | None:
         preset = replace(preset, hub_id=text, gated=text.lower().startswith("meta-llama/"))
     if precision is None or precision == preset.precision:
         return preset
-    return _in_precision(preset, precision, text if "/" in text else dict(preset.checkpoints).get(precision))
+    hub_id = text if "/" in text else dict(preset.checkpoints).get(precision)
+    return _in_precision(preset, precision, hub_id, weight_only=not _WEIGHT_ONLY.isdisjoint(formats))
 
 
-def _in_precision(preset: Model, precision: str, hub_id: str | None) -> Model:
+def _in_precision(preset: Model, precision: str, hub_id: str | None, *, weight_only: bool) -> Model:
     config = config_of(preset)
     config.pop("quantization_config", None)
-    if quantization := quantization_config(precision):
+    if weight_only and precision == "int8":
+        config["quantization_config"] = {**(quantization_config("int4") or {}), "bits": 8}
+    elif quantization := quantization_config(precision):
         config["quantization_config"] = quantization
     else:
         config["torch_dtype"] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[precision]

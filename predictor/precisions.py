@@ -1,7 +1,6 @@
 """Number formats: how many bytes a weight takes, and which units multiply it."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +30,16 @@ PRECISIONS = {
     )
 }
 
+# What vLLM's --kv-cache-dtype calls them (config/cache.py).
+CACHE_DTYPES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "fp8",
+    "int8": "int8_per_token_head",
+    "int4": "int4_per_token_head",
+    "fp4": "nvfp4",
+}
+
 # Matched against the whole of a squashed name, in this order.
 _SPELLINGS = {
     "fp32": r"fp32|f32|(torch)?float(32)?",
@@ -56,32 +65,18 @@ def precision_name(text: str) -> str:
     return name
 
 
-def quantized_precision(quantization: Mapping[str, Any]) -> str | None:
-    """The precision of the weights that a `quantization_config` describes, or None if it is not one of ours."""
-    groups = quantization.get("config_groups")
-    if isinstance(groups, Mapping) and groups:
-        schemes = [group.get("weights") for group in groups.values() if isinstance(group, Mapping)]
-        found = {_by_bits(one.get("type"), one.get("num_bits")) for one in schemes if isinstance(one, Mapping)}
-        return found.pop() if len(found) == 1 else None
-    for key, name in (("load_in_4bit", "int4"), ("load_in_8bit", "int8")):
-        if quantization.get(key):
-            return name
-    if bits := quantization.get("bits") or quantization.get("w_bit"):
-        return _by_bits("int", bits)
-    method = str(quantization.get("quant_algo") or quantization.get("quant_method"))
-    return None if method == "modelopt" else find_precision(method)
-
-
-def _by_bits(kind: object, bits: object) -> str | None:
-    name = f"{'fp' if kind == 'float' else 'int'}{bits}"
-    return name if name in PRECISIONS else None
-
-
 def quantization_config(precision: str) -> dict[str, Any] | None:
     """A `quantization_config` that stands for a precision; None for those that are only a dtype."""
+    weights = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "channel"}
+    activations = weights | {"strategy": "token", "dynamic": True}
     configs: dict[str, dict[str, Any]] = {
         "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic"},
-        "int8": {"quant_method": "gptq", "bits": 8, "group_size": 128, "desc_act": False, "sym": True},
+        "int8": {
+            "quant_method": "compressed-tensors",
+            "format": "int-quantized",
+            "config_groups": {"all": {"targets": ["Linear"], "weights": weights, "input_activations": activations}},
+            "ignore": ["lm_head"],
+        },
         "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
         "fp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     }

@@ -1,6 +1,7 @@
 """The 80% range of an expected value, and when a setup is far from every measurement."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 from hbmtop.predictor.constants import FITTED, Constants
 from hbmtop.predictor.engines import MEASURED_ENGINES
@@ -50,7 +51,7 @@ def unmeasured(setup: Setup, batch: float, context: float) -> tuple[str, ...]:
         "speculative decoding": setup.draft_len,
         "eager mode": setup.eager,
     }
-    return tuple(part for part, applies in parts.items() if applies)
+    return tuple(compress(parts, parts.values()))
 
 
 def widening(setup: Setup, extrapolated: bool) -> int:

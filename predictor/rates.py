@@ -1,10 +1,11 @@
 """How fast one device reads, multiplies and talks: the rated figures, and the shares of them that kernels reach."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hbmtop.predictor.accelerators import Accelerator
 from hbmtop.predictor.constants import Constants, of_family
+from hbmtop.predictor.pairs import larger, smaller
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.setup import Setup
 
@@ -18,8 +19,7 @@ _FP32_OF_TF32 = 1 / 8  # plain FP32 units against tensor cores: 19.5 of 156 TFLO
 _LATENCY_S, _LATENCY_GROWTH = 4.9e-6, 0.13
 
 
-@dataclass(frozen=True, slots=True)
-class Rates:
+class Rates(NamedTuple):
     """Of one device. A rated figure that is unknown is infinite, and so bounds nothing."""
 
     rated_bytes_s: float
@@ -49,8 +49,10 @@ def _tflops(device: Accelerator, arithmetic: str) -> tuple[float | None, float |
 
 def arithmetic_of(setup: Setup) -> str:
     """The format in which the weights are multiplied: their own, where the device has units for it."""
+    if setup.model.weight_only and setup.precision == setup.model.precision:
+        return "fp16"
     wanted = PRECISIONS[setup.precision].arithmetic
-    return wanted if wanted == "fp32" or any(_tflops(setup.accelerator, wanted)) else "fp16"
+    return wanted if wanted in ("fp32", "fp16") or any(_tflops(setup.accelerator, wanted)) else "fp16"
 
 
 def is_weight_only(setup: Setup) -> bool:
@@ -64,7 +66,7 @@ def memory_speed(setup: Setup) -> float:
 
 
 def _sm_speed(setup: Setup, reference_mhz: float | None) -> float:
-    return min(1.0, setup.sm_clock_mhz / reference_mhz) if setup.sm_clock_mhz and reference_mhz else 1.0
+    return smaller(1.0, setup.sm_clock_mhz / reference_mhz) if setup.sm_clock_mhz and reference_mhz else 1.0
 
 
 def _flops(device: Accelerator, arithmetic: str, constants: Constants) -> tuple[float, float]:
@@ -75,14 +77,14 @@ def _flops(device: Accelerator, arithmetic: str, constants: Constants) -> tuple[
         known = max(achieved or 0, device.achieved_tflops_fp32 or 0) or device.achieved_tflops_fp16
         return (known * 1e12, known * 1e12) if known else (math.inf, math.inf)
     if achieved:
-        return rated * 1e12, min(rated, achieved) * 1e12
+        return rated * 1e12, smaller(rated, achieved) * 1e12
     plain, achieved_plain = _tflops(device, "fp16")
     share = of_family(constants, device.family, "matmul_share")
     if plain and achieved_plain:
-        share = min(1.0, achieved_plain / plain)
+        share = smaller(1.0, achieved_plain / plain)
     if arithmetic == "fp32":
         return rated * 1e12, rated * 1e12 * share * _FP32_OF_TF32
-    doublings = max(0.0, math.log2(rated / (plain or rated)))
+    doublings = larger(0.0, math.log2(rated / (plain or rated)))
     return rated * 1e12, rated * 1e12 * share * constants["narrow_matmul_share"] ** doublings
 
 
@@ -91,17 +93,19 @@ def device_rates(setup: Setup, constants: Constants) -> Rates:
     rated_gb_s = device.bandwidth_gb_s or device.achieved_bandwidth_gb_s or math.inf
     gb_s = device.achieved_bandwidth_gb_s or rated_gb_s * of_family(constants, device.family, "bandwidth_share")
     rated_flops, flops = _flops(device, arithmetic, constants)
-    plain_flops = flops if arithmetic == "fp32" else min(rated_flops, _flops(device, "fp16", constants)[1])
+    plain_flops = flops
+    if arithmetic not in ("fp32", "fp16"):
+        plain_flops = smaller(rated_flops, _flops(device, "fp16", constants)[1])
     tensor_speed = _sm_speed(setup, device.rated_sm_clock_mhz or device.sm_clock_max_mhz)
     host_gb_s = device.host_gb_s or device.achieved_host_gb_s or _USUAL_HOST_GB_S
     return Rates(
         rated_bytes_s=rated_gb_s * 1e9 * memory_speed(setup),
         rated_flops=rated_flops * tensor_speed,
         rated_host_bytes_s=host_gb_s * 1e9,
-        bytes_s=min(gb_s, rated_gb_s) * 1e9 * memory_speed(setup),
+        bytes_s=smaller(gb_s, rated_gb_s) * 1e9 * memory_speed(setup),
         matmul_flops=flops * tensor_speed * (constants["weight_only_matmul_share"] if weight_only else 1),
         plain_flops=plain_flops * tensor_speed,
-        host_bytes_s=min(host_gb_s, device.achieved_host_gb_s or host_gb_s * _HOST_LINK_SHARE) * 1e9,
+        host_bytes_s=smaller(host_gb_s, device.achieved_host_gb_s or host_gb_s * _HOST_LINK_SHARE) * 1e9,
         sm_speed=_sm_speed(setup, device.sm_clock_max_mhz or device.rated_sm_clock_mhz),
         weight_only=weight_only,
     )
@@ -115,8 +119,8 @@ def allreduce_costs(setup: Setup, constants: Constants) -> tuple[float, float]:
     latency_s = _LATENCY_S * (tp / 4) ** _LATENCY_GROWTH
     link_gb_s = device.link_gb_s_each_way or device.host_gb_s or _USUAL_HOST_GB_S
     if tp > GPUS_A_BOX:
-        latency_s, link_gb_s = latency_s + _NETWORK_LATENCY_S, min(link_gb_s, _NETWORK_GB_S * GPUS_A_BOX)
+        latency_s, link_gb_s = latency_s + _NETWORK_LATENCY_S, smaller(link_gb_s, _NETWORK_GB_S * GPUS_A_BOX)
     if link_gb_s <= _LARGEST_PCIE_GB_S:  # no switch: the peers take turns (6, 17 and 27 µs on 2, 4 and 8 L40S)
-        peers = min(tp, GPUS_A_BOX) - 1
+        peers = smaller(tp, GPUS_A_BOX) - 1
         latency_s, link_gb_s = latency_s * peers**0.8, link_gb_s / peers
     return latency_s, 2 * (tp - 1) / tp / (link_gb_s * 1e9 * constants["link_share"])

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from hbmtop.predictor.pairs import larger, smaller
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
-from hbmtop.predictor.step import StepModel, StepTime
+from hbmtop.predictor.step import StepModel, Work
 
 USUAL_ACCEPTANCE = 0.5  # assumed, with a warning, where none is given
 
@@ -17,10 +18,11 @@ class Cycle(NamedTuple):
     requests: float  # served in the cycle, over all micro-batches
     prompt_steps: float
     prompt_tokens: float  # in each of those
-    prompt_step: StepTime
+    prompt_work: Work
     decode_steps: float
     decodes: float  # in each of those
-    decode_step: StepTime
+    decode_work: Work
+    decode_step_s: float
     seconds: float
     tokens_per_s: float
 
@@ -39,7 +41,7 @@ def admitted(steps: StepModel, load: Load, pool_tokens: float, most_seqs: float)
     """Requests that run at once, and what limits them. They are of all ages, so each holds its mean context."""
     if load.mode == "steady":
         return load.batch, "batch"
-    held = max(1.0, pool_tokens / steps.setup.model.attended(mean_context(load)))
+    held = larger(1.0, pool_tokens / steps.setup.model.attended(mean_context(load)))
     if load.batch <= held and load.batch <= most_seqs:
         return load.batch, "batch"
     return (held, "kv") if held < most_seqs else (most_seqs, "scheduler")
@@ -71,21 +73,22 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
         running, limit = admitted(steps, load, steps.plan.kv_capacity_tokens, most_seqs * setup.pp)
         requests, waves = running, 1
     # Under PP each stage works on its own micro-batch. Under one request, the engine is idle part of the time.
-    share = max(1.0, requests / min(setup.pp, max(1.0, running)))
-    prompt_steps = max(waves, share * load.input_len / budget)
+    share = larger(1.0, requests / smaller(setup.pp, larger(1.0, running)))
+    prompt_steps = larger(waves, share * load.input_len / budget)
     if load.mode == "static":  # all prompts first
         decode_steps, decodes = own_steps * waves, share / waves
         beside_prompts = 0.0
     else:
         if load.mode == "steady":  # arrivals are spread, where a closed loop of equal requests stays in step
-            prompt_steps = max(prompt_steps, min(share, own_steps + 1))
-        all_steps = max(prompt_steps, own_steps + max(1.0, load.input_len / budget))
+            prompt_steps = larger(prompt_steps, smaller(share, own_steps + 1))
+        all_steps = larger(prompt_steps, own_steps + larger(1.0, load.input_len / budget))
         decode_steps = all_steps - prompt_steps
         decodes = beside_prompts = share * own_steps / all_steps
     prompt_tokens = share * load.input_len / prompt_steps
-    prompt_step = steps.step(beside_prompts, context, prompt_tokens, load.input_len / 2, setup.draft_len)
-    decode_step = steps.step(decodes, context, 0, 0, setup.draft_len)
-    seconds = prompt_steps * prompt_step.total_s + decode_steps * decode_step.total_s
+    prompt_work = steps.work(beside_prompts, context, prompt_tokens, load.input_len / 2, setup.draft_len)
+    decode_work = steps.work(decodes, context, 0, 0, setup.draft_len)
+    decode_step_s = sum(steps.terms(decode_work))
+    seconds = prompt_steps * sum(steps.terms(prompt_work)) + decode_steps * decode_step_s
     rate = requests * load.output_len / seconds
     return Cycle(
         running,
@@ -93,10 +96,11 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
         requests,
         prompt_steps,
         prompt_tokens,
-        prompt_step,
+        prompt_work,
         decode_steps,
         decodes,
-        decode_step,
+        decode_work,
+        decode_step_s,
         seconds,
         rate,
     )
@@ -107,10 +111,9 @@ def roof_of(steps: StepModel, load: Load) -> tuple[float, str]:
     setup, context = steps.setup, mean_context(load)
     most_seqs = setup.max_num_seqs * setup.pp if setup.max_num_seqs else math.inf
     running, _ = admitted(steps, load, steps.plan.kv_ceiling_tokens, most_seqs)
-    share = max(1.0, running / setup.pp)
+    share = larger(1.0, running / setup.pp)
     count = steps_to_decode(setup, load) + 1
-    decode = steps.step(share * (count - 1) / count, context, 0, 0, setup.draft_len)
-    prompts = steps.step(0, 0, share * load.input_len, load.input_len / 2)
-    arithmetic_s = (count * decode.flops + prompts.flops) / steps.peak_flops
-    seconds, bound = max((count * decode.roof_s, decode.bound), (arithmetic_s, "compute"))
+    step_s, _, step_flops, bound = steps.roof(steps.work(share * (count - 1) / count, context, 0, 0, setup.draft_len))
+    _, _, prompt_flops, _ = steps.roof(steps.work(0, 0, share * load.input_len, load.input_len / 2, 0))
+    seconds, bound = max((count * step_s, bound), ((count * step_flops + prompt_flops) / steps.peak_flops, "compute"))
     return running * load.output_len / seconds, bound

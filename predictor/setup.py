@@ -46,7 +46,7 @@ def _check_bounds(owner: object, bounds: Mapping[str, tuple[float, float, bool]]
         value = getattr(owner, name)
         if value is None:
             continue
-        if not isinstance(value, int | float) or not least <= value <= most or (whole and value % 1):
+        if not isinstance(value, (int, float)) or not least <= value <= most or (whole and value % 1):
             kind = "a whole number" if whole else "a number"
             shown = str(value).removesuffix(".0")[:40]
             raise UsageError(f"{flag(name)} cannot be {shown}.", f"Give {kind} from {least:,} to {most:,}.")
@@ -85,10 +85,16 @@ class Setup:
     kv_capacity_tokens: int | None = None  # a pool known from a live server; overrides the arithmetic
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.model, Model) and isinstance(self.accelerator, Accelerator)):
+            raise UsageError(
+                "A Setup takes a model and an accelerator, not their names or None.",
+                "Use what find_model and find_accelerator give for a name that they know.",
+            )
         kv_dtype = None if self.kv_dtype in (None, "", "auto") else precision_name(str(self.kv_dtype))
-        object.__setattr__(self, "kv_dtype", kv_dtype)
-        object.__setattr__(self, "precision", precision_name(self.precision))
-        object.__setattr__(self, "engine", engine_name(self.engine))
+        names = kv_dtype, precision_name(self.precision), engine_name(self.engine)
+        if names != (self.kv_dtype, self.precision, self.engine):
+            for field, name in zip(("kv_dtype", "precision", "engine"), names, strict=True):
+                object.__setattr__(self, field, name)
         _check_bounds(self, _SETUP_BOUNDS)
         model = self.model
         if not tp_divides(model, self.tp):
@@ -168,6 +174,7 @@ def setup_to_dict(setup: Setup) -> dict[str, Any]:
             "name": model.name,
             "config": {key: value for key, value in config_of(model).items() if key not in _BULKY_KEYS},
             "precision": model.precision,
+            "weight_only": model.weight_only,
             "warnings": list(model.warnings),
             "hub_id": model.hub_id,
             "checkpoints": dict(model.checkpoints),
@@ -186,6 +193,7 @@ def setup_from_dict(values: Mapping[str, Any]) -> Setup:
         model = replace(
             model,
             precision=stored.get("precision", model.precision),
+            weight_only=bool(stored.get("weight_only")),
             warnings=tuple(map(str, stored.get("warnings", model.warnings))),
             hub_id=stored.get("hub_id"),
             checkpoints=tuple(stored.get("checkpoints", {}).items()),

@@ -1,9 +1,10 @@
 """A model's shape, and the counts that follow from it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
     layers: int
@@ -28,11 +29,15 @@ class Model:
     rope_dim: int = 0  # latent attention: the part of a key that is stored beside it
     query_latent_dim: int = 0
     precision: str | None = None  # the checkpoint's own
+    weight_only: bool = False  # in that precision, its activations stay in 16 bits
     warnings: tuple[str, ...] = ()
     hub_id: str | None = None
     checkpoints: tuple[tuple[str, str], ...] = ()  # (precision, hub id)
     gated: bool = False
     config_json: str = field(default="{}", compare=False, repr=False)
+
+    def __hash__(self) -> int:  # a setup is looked up in every step, and hashing all the fields would slow that
+        return hash(self.name)
 
     def attention_params(self, tp: int = 1) -> int:
         """Of all layers on all `tp` ranks. What cannot be split is copied, and counts once a copy."""
@@ -45,26 +50,26 @@ class Model:
         up = self.latent_dim * self.heads * (self.head_dim - self.rope_dim + self.value_dim)
         return self.layers * (down * tp + query + up + out)
 
-    @property
+    @cached_property
     def mlp_params(self) -> int:
         """Feed-forward weights that every token uses: dense layers, shared experts and routers."""
         widths = (self.layers - self.expert_layers) * self.mlp_width + self.expert_layers * self.shared_expert_width
         return self.hidden * (self.mlp_matrices * widths + self.expert_layers * self.experts)
 
-    @property
+    @cached_property
     def expert_params(self) -> int:
         return self.expert_layers * self.experts * self.mlp_matrices * self.hidden * self.expert_width
 
-    @property
+    @cached_property
     def head_params(self) -> int:
         return self.vocab_size * self.hidden
 
-    @property
+    @cached_property
     def params(self) -> int:
         tables = self.head_params * (1 if self.tied_embeddings else 2)
         return self.attention_params() + self.mlp_params + self.expert_params + tables
 
-    @property
+    @cached_property
     def plain_layers(self) -> float:
         """The layers, weighted by their chain of large kernels. A plain one has five: attention and four products."""
         routing = 2 + 2 * bool(self.shared_expert_width)  # the router, and sorting tokens; a shared expert's products

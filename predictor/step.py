@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hbmtop.predictor.constants import FITTED, Constants
 from hbmtop.predictor.engines import generation
 from hbmtop.predictor.memory import plan_memory
+from hbmtop.predictor.pairs import joined, larger, smaller
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import allreduce_costs, device_rates
 from hbmtop.predictor.setup import Setup
@@ -15,6 +16,11 @@ ALLREDUCE_POWER = 0.7
 UNPACK_POWER = 4  # reading and unpacking are pipelined, so the slower one nearly decides
 # An estimate: some 16 operations a layer, each at the 25 µs that an all-reduce takes without CUDA graphs.
 _EAGER_LAYER_S = 400e-6
+
+# (decoding requests, their mean context, drafts of each, tokens that they check, prompt tokens), and
+# (matrix bytes in HBM, those on the host, cached tokens read, attention's FLOP in decoding, and in prompts).
+# Named tuples would add a fifth to the time of a step.
+Work = tuple[tuple[float, float, float, float, float], tuple[float, float, float, float, float]]
 
 
 class StepTime(NamedTuple):
@@ -34,18 +40,23 @@ class StepTime(NamedTuple):
     bound: str  # what sets the roof: memory, compute or offload
 
 
-def joined(first: float, second: float, power: float) -> float:
-    """Two times that partly overlap: their sum at power 1, and the longer as the power grows."""
-    both: float = (first**power + second**power) ** (1 / power)
-    return both
-
-
 class StepModel:
     """The costs of one setup, worked out once, so that a step is a few multiplications.
 
     Sizes and rates are those of the TP group. Under PP a step is one micro-batch's pass through all the stages.
     `bandwidth_bytes_s` and `peak_flops` are the roof's, and infinite where the datasheet has no figure.
     """
+
+    # With slots a prediction takes a tenth less time: Python shares the keys of at most 30 attributes.
+    __slots__ = (  # noqa: RUF023 (in the order in which they are set)
+        "setup", "constants", "generation", "plan", "rates", "has_expected", "bandwidth_bytes_s", "peak_flops",
+        "reached_bytes_s", "host_bytes_s", "allreduce_latency_s", "wire_s_per_byte",
+        "dense_bytes", "expert_bytes", "head_bytes", "expert_share", "offloaded_share", "matrix_s_per_byte",
+        "head_read_s", "drafter_s",
+        "kv_s_per_token", "prefill_pair_flops", "decode_pair_flops", "attention_flops_s",
+        "token_flops", "head_flops", "token_s", "head_s", "hidden_bytes", "activation_s", "overlap_power",
+        "layer_s", "kernels_s", "host_s", "sequence_s", "context_s", "launch_s",
+    )  # fmt: skip
 
     def __init__(self, setup: Setup, constants: Constants = FITTED) -> None:
         device = setup.accelerator
@@ -71,7 +82,7 @@ class StepModel:
         self.head_bytes = model.head_params * precision.plain_bytes
         self.expert_share = model.experts_per_token / (model.experts or 1)
         offloaded = self.plan.offloaded_bytes_per_gpu * setup.devices
-        self.offloaded_share = min(1.0, offloaded / (self.dense_bytes + self.expert_bytes))
+        self.offloaded_share = smaller(1.0, offloaded / (self.dense_bytes + self.expert_bytes))
         self.matrix_s_per_byte = 1 / self.reached_bytes_s
         if self.rates.weight_only:
             weights_per_s = self.constants["unpack_tera_weights_per_s"] * 1e12 * setup.tp * self.rates.sm_speed
@@ -98,7 +109,7 @@ class StepModel:
 
     def _count_arithmetic(self) -> None:
         setup, model, rates = self.setup, self.setup.model, self.rates
-        active = model.attention_params(setup.tp) + model.mlp_params + model.expert_params * self.expert_share
+        active = (self.dense_bytes + self.expert_bytes * self.expert_share) / PRECISIONS[setup.precision].weight_bytes
         self.token_flops, self.head_flops = 2 * active, 2 * model.head_params
         self.token_s = self.token_flops / (rates.matmul_flops * setup.tp)
         self.head_s = self.head_flops / (rates.plain_flops * setup.tp)
@@ -123,7 +134,7 @@ class StepModel:
         """Read in one step: the dense matrices, and the experts that any token picks if each picks by itself."""
         if not self.expert_bytes:
             return self.dense_bytes
-        picked: float = 1 - (1 - self.expert_share) ** max(1.0, tokens)
+        picked: float = 1 - (1 - self.expert_share) ** larger(1.0, tokens)
         return self.dense_bytes + self.expert_bytes * picked
 
     def step(
@@ -138,38 +149,57 @@ class StepModel:
 
         `prefill_context` is the mean number of earlier tokens that a prompt token attends to: half a whole prompt.
         """
-        attended = self.setup.model.attended
-        checked = decodes * (1 + draft_tokens)
-        tokens = checked + prefill_tokens
-        matrices, cached = self.matrix_bytes(tokens), decodes * attended(context)
-        fetched = matrices * self.offloaded_share
-        decode_flops = cached * (1 + draft_tokens) * self.decode_pair_flops
-        prompt_flops = prefill_tokens * attended(prefill_context) * self.prefill_pair_flops
-        drafts = draft_tokens if decodes else 0
+        return self.timed(self.work(decodes, context, prefill_tokens, prefill_context, draft_tokens))
 
-        reads = (matrices - fetched) * self.matrix_s_per_byte + self.head_read_s
+    def timed(self, work: Work) -> StepTime:
+        terms = self.terms(work)
+        return StepTime(*terms, sum(terms), *self.roof(work))
+
+    def work(
+        self, decodes: float, context: float, prefill_tokens: float, prefill_context: float, drafts: float
+    ) -> Work:
+        """What a step has to do, at any speed. The arguments are those of `step`."""
+        attended = self.setup.model.attended
+        checked = decodes * (1 + drafts)
+        matrices, cached = self.matrix_bytes(checked + prefill_tokens), decodes * attended(context)
+        fetched = matrices * self.offloaded_share
+        decode_flops = cached * (1 + drafts) * self.decode_pair_flops
+        prompt_flops = prefill_tokens and prefill_tokens * attended(prefill_context) * self.prefill_pair_flops
+        sizes = matrices - fetched, fetched, cached, decode_flops, prompt_flops
+        return (decodes, context, drafts if decodes else 0, checked, prefill_tokens), sizes
+
+    def terms(self, work: Work) -> tuple[float, float, float, float, float, float, float]:
+        """The seven times of a StepTime."""
+        (decodes, context, drafts, checked, prefill_tokens), (resident, fetched, cached, decoding, prompting) = work
+        reads = resident * self.matrix_s_per_byte + self.head_read_s
         weights = reads + drafts * self.drafter_s
-        kv = max(cached * self.kv_s_per_token, decode_flops / self.attention_flops_s)
+        kv = larger(cached * self.kv_s_per_token, decoding / self.attention_flops_s)
         arithmetic, prefill = self._products_s(reads, checked, prefill_tokens)
-        prefill += prompt_flops / self.attention_flops_s
-        allreduce = self._allreduce_s(tokens)
+        prefill += prompting / self.attention_flops_s
+        allreduce = self._allreduce_s(checked + prefill_tokens)
         offload = fetched / self.host_bytes_s
         device = weights + kv + arithmetic + prefill + allreduce + offload
-        kernels = max(self.kernels_s + drafts * self.layer_s, self.launch_s - device)
+        kernels = larger(self.kernels_s + drafts * self.layer_s, self.launch_s - device)
         overhead = kernels + self.host_s + decodes * (self.sequence_s + context * self.context_s)
+        return weights, kv, arithmetic, prefill, allreduce, offload, overhead
 
-        read = matrices - fetched + self.head_bytes + cached * self.plan.kv_bytes_per_token
-        flops = tokens * self.token_flops + checked * self.head_flops + decode_flops + prompt_flops
-        roof, bound = self._roof(read, flops, fetched)
-        total = device + overhead
-        return StepTime(weights, kv, arithmetic, prefill, allreduce, offload, overhead, total, roof, read, flops, bound)
+    def roof(self, work: Work) -> tuple[float, float, float, str]:
+        """The last four fields of a StepTime."""
+        (_, _, _, checked, prefill_tokens), (resident, fetched, cached, decoding, prompting) = work
+        read = resident + self.head_bytes + cached * self.plan.kv_bytes_per_token
+        flops = (checked + prefill_tokens) * self.token_flops + checked * self.head_flops + decoding + prompting
+        memory_s, compute_s = read / self.bandwidth_bytes_s, flops / self.peak_flops
+        roof = (memory_s, "memory") if memory_s >= compute_s else (compute_s, "compute")
+        if fetched:
+            roof = max(roof, (fetched / (self.rates.rated_host_bytes_s * self.setup.tp), "offload"))
+        return roof[0], read, flops, roof[1]
 
     def _products_s(self, reads_s: float, checked: float, prefill_tokens: float) -> tuple[float, float]:
         """What the decoding tokens add to the weight reads, and what the prompt tokens add to that."""
         products_s = checked * (self.token_s + self.head_s)
-        with_decodes = with_all = max(reads_s, joined(reads_s, products_s, self.overlap_power))
+        with_decodes = with_all = larger(reads_s, joined(reads_s, products_s, self.overlap_power))
         if prefill_tokens:
-            with_all = max(with_all, joined(reads_s, products_s + prefill_tokens * self.token_s, self.overlap_power))
+            with_all = larger(with_all, joined(reads_s, products_s + prefill_tokens * self.token_s, self.overlap_power))
         return (
             with_decodes - reads_s + checked * self.activation_s,
             with_all - with_decodes + prefill_tokens * self.activation_s,
@@ -182,14 +212,7 @@ class StepModel:
         wire_s = tokens * self.hidden_bytes * self.wire_s_per_byte
         return 2 * self.setup.model.layers * joined(self.allreduce_latency_s, wire_s, ALLREDUCE_POWER)
 
-    def _roof(self, read_bytes: float, flops: float, fetched_bytes: float) -> tuple[float, str]:
-        memory_s, compute_s = read_bytes / self.bandwidth_bytes_s, flops / self.peak_flops
-        roof = (memory_s, "memory") if memory_s >= compute_s else (compute_s, "compute")
-        if fetched_bytes:
-            return max(roof, (fetched_bytes / (self.rates.rated_host_bytes_s * self.setup.tp), "offload"))
-        return roof
 
-
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def step_model(setup: Setup) -> StepModel:
     return StepModel(setup)

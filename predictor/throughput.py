@@ -6,6 +6,7 @@ from typing import Any
 from hbmtop.base.errors import UsageError
 from hbmtop.predictor.caveats import caveats
 from hbmtop.predictor.memory import devices_needed, longest_request, starts_for
+from hbmtop.predictor.pairs import larger, smaller
 from hbmtop.predictor.ranges import expected_range
 from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_of, steps_to_decode
 from hbmtop.predictor.setup import Load, Setup
@@ -14,7 +15,7 @@ from hbmtop.predictor.step import StepModel, step_model
 NEEDS_SHORTER = "vLLM starts only with --max-model-len"  # how that warning begins
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Prediction:
     """Sizes and rates are for the whole server. Where it does not fit, there are no speeds."""
 
@@ -102,7 +103,7 @@ def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
     return physics | {
         "expected_tokens_per_s": served.tokens_per_s,
         "expected_low_tokens_per_s": served.tokens_per_s * spread.low,
-        "expected_high_tokens_per_s": min(roof, served.tokens_per_s * spread.high),
+        "expected_high_tokens_per_s": smaller(roof, served.tokens_per_s * spread.high),
         "tpot_ms": tpot_s and tpot_s * 1e3,
         "ttft_ms": ttft_s * 1e3,
         "extrapolated": spread.extrapolated,
@@ -112,12 +113,13 @@ def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
 
 def _latencies_s(steps: StepModel, load: Load, served: Cycle) -> tuple[float, float | None]:
     """Time to the first token, and for each later one: other requests' prompts are part of the second."""
-    beside = 0 if load.mode == "static" else max(0.0, served.decodes - 1)
-    ttft_s = steps.step(beside, mean_context(load), load.input_len, load.input_len / 2).total_s
+    beside = 0 if load.mode == "static" else larger(0.0, served.decodes - 1)
+    ttft_s = sum(steps.terms(steps.work(beside, mean_context(load), load.input_len, load.input_len / 2, 0)))
     if load.output_len <= 1:
         return ttft_s, None
     own_steps = steps_to_decode(steps.setup, load)
-    decoding_s = own_steps * served.decode_step.total_s
+    decoding_s = own_steps * served.decode_step_s
     if load.mode != "static":
-        decoding_s = max(decoding_s, served.seconds * own_steps / (served.prompt_steps + served.decode_steps) - ttft_s)
+        mean_step_s = served.seconds / (served.prompt_steps + served.decode_steps)
+        decoding_s = larger(decoding_s, own_steps * mean_step_s - ttft_s)
     return ttft_s, decoding_s / (load.output_len - 1)

@@ -27,7 +27,9 @@ ModelText = Annotated[
     str | None, text_option("MODEL", "A preset, a config.json or its folder, or a hub id. Default: llama-2-70b.")
 ]
 AcceleratorText = Annotated[str | None, text_option("NAME", "A preset or an accelerator file. Default: h100-sxm.")]
-KvDtype = Annotated[str | None, text_option("NAME", "Precision of the KV cache. Default: the model's 16 bits.")]
+KvDtype = Annotated[
+    str | None, text_option("NAME", "Precision of the KV cache. Default: the checkpoint's, or 16 bits.")
+]
 InputLen = Annotated[str | None, text_option("N", "Prompt tokens a request. Default: 512.")]
 OutputLen = Annotated[str | None, text_option("N", "Output tokens a request. Default: 512.")]
 EngineVersion = Annotated[str | None, text_option("X.Y.Z", "The engine's version. Default: the newest.")]

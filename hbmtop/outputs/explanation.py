@@ -45,8 +45,8 @@ def explain(case: Case, fits: bool) -> list[str]:
         context = mean_context(case.load)
         lines += ["", f"A decode step, at batch {_amount(served.decodes)} and a mean context of {context:,.0f}"]
         lines += _terms(steps, served, context)
-        lines += ["", "A cycle of requests", *_cycle(case, served)]
-    return [*lines, "", "The decode step on the roofline", *_roofline(steps, served.decode_step)]
+        lines += ["", "A cycle of requests", *_cycle(steps, case, served)]
+    return [*lines, "", "The decode step on the roofline", *_roofline(steps, steps.timed(served.decode_work))]
 
 
 def _memory(steps: StepModel) -> list[str]:
@@ -67,7 +67,7 @@ def _memory(steps: StepModel) -> list[str]:
 
 
 def _workings(steps: StepModel, served: Cycle, context: float) -> dict[str, str]:
-    setup, model, step = steps.setup, steps.setup.model, served.decode_step
+    setup, model, step = steps.setup, steps.setup.model, steps.timed(served.decode_work)
     tokens = served.decodes * (1 + setup.draft_len)
     fetched = steps.matrix_bytes(tokens) * steps.offloaded_share
     weights = steps.matrix_bytes(tokens) - fetched + steps.head_bytes
@@ -97,7 +97,7 @@ def _workings(steps: StepModel, served: Cycle, context: float) -> dict[str, str]
 
 
 def _terms(steps: StepModel, served: Cycle, context: float) -> list[str]:
-    step, workings = served.decode_step, _workings(steps, served, context)
+    step, workings = steps.timed(served.decode_work), _workings(steps, served, context)
     rows: list[tuple[str, ...]] = [
         (label, f"{seconds * 1e3:,.2f} ms", f"{seconds / step.total_s:.0%}", workings[name])
         for name, label in _TERMS.items()
@@ -106,8 +106,8 @@ def _terms(steps: StepModel, served: Cycle, context: float) -> list[str]:
     return _indented([*rows, ("step", f"{step.total_s * 1e3:,.2f} ms", "", "")], (0, 3))
 
 
-def _cycle(case: Case, served: Cycle) -> list[str]:
-    prompt, decode = served.prompt_step, served.decode_step
+def _cycle(steps: StepModel, case: Case, served: Cycle) -> list[str]:
+    prompt, decode = steps.timed(served.prompt_work), steps.timed(served.decode_work)
     parts = f"prefill {rate(prompt.prefill_s * 1e3)} ms, all-reduce {rate(prompt.allreduce_s * 1e3)} ms"
     tokens = served.requests * case.load.output_len
 

@@ -13,6 +13,7 @@ from hbmtop.outputs.prediction import SCHEMA, labelled, warning_lines
 from hbmtop.predictor.layouts import Layout, too_close
 from hbmtop.predictor.memory import longest_request, memory_plan
 from hbmtop.predictor.planning import changes_that_fit, smallest_pp, smallest_tp, valid_tps
+from hbmtop.predictor.precisions import CACHE_DTYPES
 from hbmtop.predictor.rates import GPUS_A_BOX
 from hbmtop.predictor.setup import Load, Setup
 from hbmtop.predictor.throughput import NEEDS_SHORTER
@@ -41,7 +42,7 @@ def _safe_length(layout: Layout, load: Load) -> int | None:
     """A --max-model-len that starts even with a large reserve; None where the model's own does."""
     setup = layout.setup
     plan = memory_plan(setup)
-    longest = longest_request(setup, replace(plan, kv_capacity_tokens=plan.kv_capacity_low_tokens))
+    longest = longest_request(setup, plan._replace(kv_capacity_tokens=plan.kv_capacity_low_tokens))
     if setup.max_model_len or longest == setup.model.max_len:
         return setup.max_model_len
     return max(longest, int(load.input_len + load.output_len))
@@ -66,14 +67,19 @@ def _engine_flags(setup: Setup) -> dict[str, Any]:
     }
 
 
+def _served_apart(layout: Layout) -> bool:
+    """Under --data-parallel-size vLLM splits experts over all the replicas, which is another layout."""
+    return layout.replicas > 1 and bool(layout.setup.model.experts)
+
+
 def serve_line(plan: Plan, layout: Layout) -> str:
     setup = layout.setup
     name, flags = _weights(plan, setup)
     chosen = {
         "tensor-parallel-size": setup.tp,
-        "data-parallel-size": layout.replicas > 1 and layout.replicas,
+        "data-parallel-size": layout.replicas > 1 and not _served_apart(layout) and layout.replicas,
         **_engine_flags(setup),
-        "kv-cache-dtype": DTYPES.get(str(setup.kv_dtype), setup.kv_dtype),
+        "kv-cache-dtype": CACHE_DTYPES.get(str(setup.kv_dtype)),
         "max-model-len": _safe_length(layout, plan.load),
         "max-num-seqs": -(-layout.users_each // setup.pp),
     }
@@ -127,6 +133,12 @@ def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
     }
 
 
+def _warnings(plan: Plan) -> tuple[str, ...]:
+    if plan.tpot_ms and not all(layout.tokens_per_s for layout in plan.serving):
+        return *plan.notes, "--tpot-ms is not applied to layouts with no expected value: their users may be slower."
+    return plan.notes
+
+
 def plan_values(plan: Plan) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
@@ -137,7 +149,7 @@ def plan_values(plan: Plan) -> dict[str, Any]:
         "tpot_ms": plan.tpot_ms,
         "layouts": [_layout_values(plan, layout) for layout in plan.layouts],
         "changes": [] if plan.serving else _changes(plan),
-        "warnings": plan.notes,
+        "warnings": _warnings(plan),
     }
 
 
@@ -157,7 +169,7 @@ def render_plan(plan: Plan) -> list[str]:
         "",
     ]
     general = (text for one in plan.layouts for text in one.prediction.warnings if NEEDS_SHORTER not in text)
-    lines += warning_lines((*plan.notes, *general))
+    lines += warning_lines((*_warnings(plan), *general))
     if not serving:
         return [*lines, "No layout serves this load.", *(line for one in _changes(plan) for line in labelled("", one))]
     lines += [*_table(plan, several), ""]
@@ -212,6 +224,8 @@ def _choice(plan: Plan, several: bool) -> list[str]:
         text += f" It differs by less than the error from {', '.join(close[:4])}: measure before you choose."
     if best.setup.precision != best.setup.model.precision and best.setup.precision not in DTYPES:
         text += " Quantizing changes the model's answers; --precision narrows the choice."
+    if _served_apart(best):
+        text += f" Start the serve line {best.replicas} times, each with its own CUDA_VISIBLE_DEVICES and --port."
     commands = {"serve": serve_line(plan, best), "check": run_line(plan, best)}
     return [*labelled("best", text), *(f"{label:<11}{line}" for label, line in commands.items())]
 

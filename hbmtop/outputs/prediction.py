@@ -31,7 +31,7 @@ def result_values(case: Case, prediction: Prediction) -> dict[str, Any]:
     return values | {"warnings": (*case.notes, *prediction.warnings), "devices": case.setup.devices}
 
 
-def input_values(case: Case) -> dict[str, Any]:
+def input_values(case: Case, prediction: Prediction) -> dict[str, Any]:
     """What was asked, with the defaults filled in, named as the flags are."""
     setup, load = case.setup, case.load
     seqs, batched_tokens = scheduler_limits(setup)
@@ -53,7 +53,8 @@ def input_values(case: Case) -> dict[str, Any]:
         "cpu_offload_gb": _tidy(setup.cpu_offload_gb),
         "gpu_memory_utilization": setup.gpu_memory_utilization
         or default_utilization(setup.engine, setup.engine_version),
-        "max_model_len": setup.max_model_len,
+        "max_model_len": setup.max_model_len
+        or (prediction.largest_max_model_len if prediction.fits else setup.model.max_len),
         "max_num_seqs": seqs,
         "max_num_batched_tokens": batched_tokens,
         "draft_len": setup.draft_len,
@@ -63,7 +64,7 @@ def input_values(case: Case) -> dict[str, Any]:
 
 
 def json_values(case: Case, prediction: Prediction) -> dict[str, Any]:
-    return {"schema": SCHEMA, **result_values(case, prediction), **input_values(case)}
+    return {"schema": SCHEMA, **result_values(case, prediction), **input_values(case, prediction)}
 
 
 def _tidy(value: float | None) -> float | None:
@@ -100,19 +101,21 @@ def describe_setup(setup: Setup) -> str:
     return ", ".join(part for part, applies in parts.items() if applies)
 
 
-def assumed_lines(case: Case, given: Collection[str], shown: Collection[str] = ()) -> list[str]:
+def assumed_lines(case: Case, prediction: Prediction, given: Collection[str], shown: Collection[str] = ()) -> list[str]:
     """The defaults that were taken. `shown` are those that a table has a column for."""
-    setup, values = case.setup, input_values(case)
-    remarks = {"precision": " (the model's own)", "tp": " (the smallest that fits)"}
+    setup, values = case.setup, input_values(case, prediction)
+    remarks = {"precision": " (the model's own)", "tp": " (the smallest that fits)" if prediction.fits else ""}
+    if values["max_model_len"] != setup.model.max_len:
+        remarks["max_model_len"] = " (the most that fits)"
     names = ["model", "accelerator", "precision", "kv_dtype", "tp", "batch", "input_len", "output_len", "mode"]
     if case.load.batch == limits.BATCH:
         names.remove("batch")
     if setup.accelerator.family != "unmeasured" and setup.accelerator.is_rated:
-        names += ["gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"]
+        names += ["gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens"]
     flags = [
         f"--{name.replace('_', '-')} {values[name]}{remarks.get(name, '')}"
         for name in names
-        if name not in given and name not in shown
+        if name not in given and name not in shown and values[name]
     ]
     if setup.engine == "vllm" and not setup.engine_version and setup.accelerator.family != "unmeasured":
         flags.append("the newest vLLM")
@@ -124,7 +127,7 @@ def render(case: Case, prediction: Prediction, given: Collection[str]) -> list[s
     lines = [describe_setup(case.setup), describe_load(case.load), ""]
     lines += warning_lines((*case.notes, *prediction.warnings))
     lines += _speed_lines(case, prediction) if prediction.fits else _misfit_lines(case, prediction)
-    return [*lines, *_memory_lines(case, prediction), *assumed_lines(case, given)]
+    return [*lines, *_memory_lines(case, prediction), *assumed_lines(case, prediction, given)]
 
 
 def _misfit_lines(case: Case, prediction: Prediction) -> list[str]:

@@ -24,7 +24,7 @@ def _cell(value: object) -> str:
 
 def render_sweep(answered: Sequence[Answered], listed: Sequence[str], given: Collection[str]) -> list[str]:
     """`listed` are the inputs that were given as lists."""
-    inputs = [input_values(case) for case, _ in answered]
+    inputs = [input_values(*one) for one in answered]
     differ = [name for name, value in inputs[0].items() if any(one[name] != value for one in inputs)]
     columns = [*listed, *(name for name in ("precision", "tp", "pp") if name in differ and name not in listed)]
     labels = [[_cell(one[name]) for name in columns] for one in inputs]
@@ -43,7 +43,7 @@ def render_sweep(answered: Sequence[Answered], listed: Sequence[str], given: Col
     lines += warning_lines(warning for warning in warnings if NEEDS_SHORTER not in warning)
     if unmeasured := dict.fromkeys(part for _, one in answered for part in one.unmeasured):
         lines += labelled("note", f"extrapolated: no public measurement covers {'; '.join(unmeasured)}")
-    return [*lines, *assumed_lines(answered[0][0], given, differ)]
+    return [*lines, *assumed_lines(*answered[0], given, differ)]
 
 
 def _figures(prediction: Prediction) -> list[str]:

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from docs.make_examples import DOCS, PAGES, refreshed
+from hbmtop import predictor
 from hbmtop.cli.main import command_parser, run
 from hbmtop.predictor import Load, predict
 from hbmtop.predictor.cases import INPUTS
@@ -68,10 +69,23 @@ def test_text_says_what_it_assumed_and_not_what_it_was_told(ask):
     assert "--batch" not in assumed
 
 
+def test_an_acceptance_with_no_drafts_is_warned_of(ask):
+    assert "changes nothing without --draft-len" in ask("predict --acceptance 0.9").out
+
+
 def test_a_setup_that_does_not_fit_is_an_answer_with_what_would(ask):
     values = json.loads(ask("predict --tp 1 --json").out)
     assert (values["fits"], values["expected_tokens_per_s"], values["roof_tokens_per_s"]) == (False, None, None)
     assert "--tp 2 fits" in ask("predict --tp 1 --explain").out
+
+
+@pytest.mark.parametrize("flags", ["--tp 4", "--tp 2", "--tp 2 --input-len 60000", "--tp 1"])
+def test_fits_is_the_verdict_for_the_max_model_len_that_is_printed(ask, flags):
+    line = f"predict --model llama-3.1-70b {flags} --json"
+    found = json.loads(ask(line).out)
+    again = json.loads(ask(f"{line} --max-model-len {found['max_model_len']}").out)
+    assert found["fits"] == again["fits"] == (found["kv_capacity_tokens"] >= found["max_model_len"])
+    assert (found["max_model_len"] < 131_072) == (flags == "--tp 2")
 
 
 def test_a_chip_too_small_for_any_tp_gets_pipeline_stages(ask):
@@ -274,6 +288,19 @@ def test_a_plan_prints_lines_that_serve_and_check_the_best_layout(ask):
     assert best["run"] in text
 
 
+def test_a_serve_line_names_the_cache_as_vllm_does_and_keeps_replicas_of_experts_apart(ask):
+    dense, experts = (
+        ask(f"plan --model {name} --precision fp8 --kv-dtype fp4").out for name in ("qwen3-32b", "mixtral-8x7b")
+    )
+    assert "--data-parallel-size 8 --kv-cache-dtype nvfp4" in dense
+    assert "--data-parallel-size" not in experts
+    assert "CUDA_VISIBLE_DEVICES" in experts
+
+
+def test_a_latency_target_that_cannot_be_checked_is_warned_of(ask):
+    assert "--tpot-ms is not applied" in ask("plan --model llama-3.1-8b --accelerator a10g --tpot-ms 30").out
+
+
 def test_a_plan_compares_accelerators(ask):
     text = " ".join(ask("plan --accelerator h100,h200 --precision fp16").out.split())
     assert re.search(r"compared 100% with \S+ fp16 on h200; \d\d% with \S+ fp16 on h100-sxm", text)
@@ -293,6 +320,13 @@ def test_the_examples_in_the_docs_are_what_the_commands_print(page, monkeypatch)
     text = (DOCS / page).read_text(encoding="utf-8")
     assert text.count("```console") >= 4
     assert text == refreshed(page), "run python docs/make_examples.py"
+
+
+def test_the_python_example_runs_and_the_manual_names_all_that_is_exported(capsys):
+    section = (DOCS / "predictor.md").read_text(encoding="utf-8").partition("## From Python")[2]
+    exec(section.split("```")[1].removeprefix("python"), {})
+    assert float(capsys.readouterr().out) == predict(setup(tp=4), Load(64)).expected_tokens_per_s
+    assert all(getattr(predictor, name) and re.search(rf"`{name}\b", section) for name in predictor.__all__)
 
 
 def test_the_manual_names_every_flag_and_json_key(ask):

@@ -40,7 +40,7 @@ def test_pools_match_the_start_up_logs_and_every_fit_verdict_is_right():
     assert [memory_plan(pool.setup).fits for pool in pools] == [pool.started for pool in pools]
 
 
-def test_the_fit_recovers_the_constants_behind_made_up_runs_in_spite_of_an_outlier():
+def test_the_fit_recovers_the_constants_behind_made_up_runs_in_spite_of_outliers():
     truth = START | {"hopper_bandwidth_share": 0.7, "v1_sequence_us": 45}
     cases = [
         (setup(name, tp=tp), Load(batch))
@@ -51,6 +51,7 @@ def test_the_fit_recovers_the_constants_behind_made_up_runs_in_spite_of_an_outli
     runs = [
         Run("made up", one, load, cycle(StepModel(one, truth), load).tokens_per_s, None, False) for one, load in cases
     ]
-    found = fit_speed([*runs, replace(runs[0], tokens_per_s=1.0)], START, pull=0.01)
+    queued = [replace(run, tokens_per_s=run.tokens_per_s / 2) for run in runs if run.load.batch == 48]
+    found = fit_speed([*runs, *queued], START, pull=0.01)
     assert found["hopper_bandwidth_share"] == pytest.approx(0.7, rel=0.03)
-    assert found["v1_sequence_us"] == pytest.approx(45, rel=0.15)
+    assert found["v1_sequence_us"] == pytest.approx(45, rel=0.1)

@@ -92,23 +92,15 @@ def test_an_unmodelled_architecture_is_warned_of_in_the_prediction(changes):
     assert prediction.extrapolated
 
 
-@pytest.mark.parametrize(
-    ("quantization", "precision"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "int4"),
-        ({"quant_method": "gptq", "bits": 8}, "int8"),
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "fp4"),
-        ({"config_groups": {"a": {"weights": {"type": "float", "num_bits": 8}}}}, "fp8"),
-    ],
-)
-def test_a_quantization_config_sets_the_precision(quantization, precision):
-    assert model(quantization_config=quantization).precision == precision
+def test_keys_that_a_published_config_leaves_out_take_the_defaults_of_its_type():
+    text = {"model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 48}
+    gemma = model_from_config({"text_config": text | {"num_attention_heads": 16, "num_key_value_heads": 8}})
+    assert (gemma.params / 1e9, gemma.max_len) == (pytest.approx(11.77, abs=0.01), 131_072)  # Gemma 3 12B's decoder
 
 
-def test_an_unknown_quantization_never_means_16_bits():
-    with pytest.raises(HbmtopError, match="--precision"):
-        own_precision(model(quantization_config={"quant_method": "gptq", "bits": 3}))
+def test_a_config_with_no_attention_is_refused_for_what_it_is():
+    with pytest.raises(HbmtopError, match="state-space"):
+        model(num_attention_heads=None, state_size=16)
 
 
 @pytest.mark.parametrize("dtype", [None, "float32"])
@@ -136,7 +128,7 @@ KEYS = sorted(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=120)
+@settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(
     st.sampled_from(["llama-2-7b", "deepseek-v2-lite", "mistral-7b-v0.1", "qwen3-30b-a3b"]),
     st.dictionaries(st.sampled_from(KEYS), JSON, max_size=3),

@@ -87,7 +87,12 @@ def test_the_smallest_tp_is_within_the_gpus_at_hand():
 
 @pytest.mark.parametrize(
     ("settings", "said"),
-    [({"tp": 3}, "--tp can be 1, 2, 4, 8"), ({"pp": 81}, "80 layers"), ({"acceptance": 1.5}, "--acceptance cannot")],
+    [
+        ({"tp": 3}, "--tp can be 1, 2, 4, 8"),
+        ({"pp": 81}, "80 layers"),
+        ({"acceptance": 1.5}, "--acceptance cannot"),
+        ({"model": "no such preset"}, "find_model"),
+    ],
 )
 def test_an_impossible_setup_is_refused(settings, said):
     with pytest.raises(UsageError, match=said):

@@ -1,8 +1,10 @@
-import math
-from dataclasses import asdict, replace
+"""On seeded random setups. Hypothesis takes forty times as long to draw one as the predictor to answer it."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import math
+from dataclasses import fields, replace
+from random import Random
+
+import pytest
 
 from hbmtop.base import limits
 from hbmtop.predictor import Load, Setup, find_model, predict
@@ -13,85 +15,85 @@ from hbmtop.predictor.setup import MODES, tp_divides
 from hbmtop.predictor.step import step_model
 
 SLACK = 1 + 1e-9
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
 
-def spread(least, most):
-    """Evenly over the orders of magnitude."""
-    return st.floats(math.log(least), math.log(most)).map(lambda power: min(most, max(least, math.exp(power))))
+class Draw(Random):
+    def spread(self, least, most):
+        """Evenly over the orders of magnitude, and often at an end."""
+        inside = min(most, max(least, least * (most / least) ** self.random()))
+        return self.choices([least, inside, most], [1, 10, 1])[0]
+
+    def sometimes(self, value, usual=None):
+        return self.choice([usual, usual, value])
+
+    def setup(self):
+        model = find_model(self.choice(model_names()))
+        return Setup(
+            model,
+            self.choice(list(ACCELERATORS.values())),
+            self.choice(list(PRECISIONS)),
+            kv_dtype=self.sometimes(self.choice(list(PRECISIONS))),
+            tp=self.choice([tp for tp in (1, 2, 4, 8, 16) if tp_divides(model, tp)]),
+            pp=self.sometimes(self.randint(2, 8), 1),
+            engine=self.choice(["vllm", "trtllm", "other"]),
+            engine_version=self.choice([None, "0.5.4", "0.11.0"]),
+            mem_clock_mhz=self.sometimes(self.spread(1, 1e5)),
+            sm_clock_mhz=self.sometimes(self.spread(1, 1e5)),
+            cpu_offload_gb=self.sometimes(self.spread(0.1, 1e4), 0),
+            max_num_seqs=self.sometimes(round(self.spread(1, 4096))),
+            max_num_batched_tokens=self.sometimes(round(self.spread(1, 65536))),
+            eager=self.sometimes(True, False),
+            draft_len=self.sometimes(self.randint(1, 8), 0),
+            acceptance=self.sometimes(self.choice([0, self.random(), 1])),
+            kv_capacity_tokens=self.sometimes(round(self.spread(0.1, 1e7))),
+        )
+
+    def load(self):
+        return Load(self.spread(0.001, limits.BATCH), self.spread(1, 1e5), self.spread(1, 1e5), self.choice(MODES))
 
 
-def sometimes(values, usual=None):
-    return st.one_of(st.just(usual), st.just(usual), values)
+@pytest.fixture(scope="module")
+def cases():
+    """(setup, load, prediction, a factor of growth)"""
+    draw = Draw(0)
+    drawn = [(draw.setup(), draw.load()) for _ in range(500)]
+    found = [(setup, load, predict(setup, load), draw.spread(1.01, 10)) for setup, load in drawn]
+    assert sum(bool(prediction.expected_tokens_per_s) for _, _, prediction, _ in found) > 200
+    return found
 
 
-@st.composite
-def setups(draw):
-    model = find_model(draw(st.sampled_from(model_names())))
-    return Setup(
-        model,
-        draw(st.sampled_from(list(ACCELERATORS.values()))),
-        draw(st.sampled_from(list(PRECISIONS))),
-        kv_dtype=draw(sometimes(st.sampled_from(list(PRECISIONS)))),
-        tp=draw(st.sampled_from([tp for tp in (8, 4, 2, 1, 16) if tp_divides(model, tp)])),
-        pp=draw(sometimes(st.integers(2, 8), 1)),
-        engine=draw(st.sampled_from(["vllm", "trtllm", "other"])),
-        engine_version=draw(st.sampled_from([None, "0.5.4", "0.11.0"])),
-        mem_clock_mhz=draw(sometimes(spread(1, 1e5))),
-        sm_clock_mhz=draw(sometimes(spread(1, 1e5))),
-        cpu_offload_gb=draw(sometimes(spread(0.1, 1e4), 0)),
-        max_num_seqs=draw(sometimes(st.integers(1, 4096))),
-        max_num_batched_tokens=draw(sometimes(st.integers(1, 65536))),
-        eager=draw(st.booleans()),
-        draft_len=draw(sometimes(st.integers(1, 8), 0)),
-        acceptance=draw(sometimes(st.floats(0, 1))),
-        kv_capacity_tokens=draw(sometimes(st.integers(0, 10**7))),
-    )
+def is_no_slower(first, second):
+    keys = ("expected_tokens_per_s", "roof_tokens_per_s")
+    return all((getattr(first, key) or 0) * SLACK >= (getattr(second, key) or 0) for key in keys)
 
 
-LOADS = st.builds(Load, spread(0.001, limits.BATCH), spread(1, 1e5), spread(1, 1e5), st.sampled_from(MODES))
-GROWTH = spread(1.01, 10)
+def test_every_figure_is_finite_and_expected_is_in_its_range_under_the_roof(cases):
+    for setup, load, one, _ in cases:
+        values = (getattr(one, field.name) for field in fields(one))
+        assert all(0 <= value < math.inf for value in values if isinstance(value, int | float)), (setup, load)
+        if expected := one.expected_tokens_per_s:
+            low, high = one.expected_low_tokens_per_s, one.expected_high_tokens_per_s
+            assert low < expected <= high <= one.roof_tokens_per_s, (setup, load)
 
 
-def speeds(setup, load):
-    prediction = predict(setup, load)
-    return prediction.expected_tokens_per_s or 0, prediction.roof_tokens_per_s or 0
+def test_more_bandwidth_is_never_slower(cases):
+    for setup, load, one, growth in cases:
+        if gb_s := setup.accelerator.bandwidth_gb_s:
+            faster = replace(setup, accelerator=replace(setup.accelerator, bandwidth_gb_s=gb_s * growth))
+            assert is_no_slower(predict(faster, load), one), (setup, load, growth)
 
 
-@seeded
-@given(setups(), LOADS)
-def test_every_figure_is_finite_and_expected_is_in_its_range_under_the_roof(setup, load):
-    one = predict(setup, load)
-    assert all(0 <= value < math.inf for value in asdict(one).values() if isinstance(value, int | float))
-    if one.expected_tokens_per_s:
-        assert one.expected_low_tokens_per_s < one.expected_tokens_per_s <= one.expected_high_tokens_per_s
-        assert one.expected_high_tokens_per_s <= one.roof_tokens_per_s
+def test_more_context_is_never_faster(cases):
+    for setup, load, one, growth in cases:
+        longer = replace(load, input_len=load.input_len * growth)
+        assert is_no_slower(one, predict(setup, longer)), (setup, load, growth)
 
 
-@seeded
-@given(setups(), LOADS, GROWTH)
-def test_more_bandwidth_is_never_slower(setup, load, growth):
-    device = setup.accelerator
-    faster = replace(
-        setup, accelerator=replace(device, bandwidth_gb_s=device.bandwidth_gb_s and device.bandwidth_gb_s * growth)
-    )
-    assert all(less <= more * SLACK for less, more in zip(speeds(setup, load), speeds(faster, load), strict=True))
-
-
-@seeded
-@given(setups(), LOADS, GROWTH)
-def test_more_context_is_never_faster(setup, load, growth):
-    longer = replace(load, input_len=load.input_len * growth)
-    assert all(less <= more * SLACK for less, more in zip(speeds(setup, longer), speeds(setup, load), strict=True))
-
-
-AMOUNTS = st.just(0) | spread(1e-3, 1e6)
-
-
-@seeded
-@given(setups(), AMOUNTS, AMOUNTS, AMOUNTS, AMOUNTS, st.floats(0, 8))
-def test_a_step_is_the_sum_of_its_terms_and_never_beats_its_roof(setup, decodes, context, prefill, behind, drafts):
-    step = step_model(setup).step(decodes, context, prefill, behind, drafts)
-    assert min(step[:7]) >= 0
-    assert math.isclose(sum(step[:7]), step.total_s)
-    assert 0 <= step.roof_s <= step.total_s < math.inf
+def test_a_step_is_the_sum_of_its_terms_and_never_beats_its_roof(cases):
+    draw = Draw(1)
+    for setup, *_ in cases:
+        work = [*(draw.sometimes(0, draw.spread(1e-3, 1e6)) for _ in range(4)), draw.sometimes(8 * draw.random(), 0)]
+        step = step_model(setup).step(*work)
+        assert min(step[:7]) >= 0, (setup, work)
+        assert math.isclose(sum(step[:7]), step.total_s), (setup, work)
+        assert 0 <= step.roof_s <= step.total_s < math.inf, (setup, work)

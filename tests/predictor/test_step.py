@@ -1,8 +1,9 @@
 import pytest
 
 from hbmtop.predictor.constants import FITTED, read_table
+from hbmtop.predictor.pairs import joined
 from hbmtop.predictor.rates import allreduce_costs
-from hbmtop.predictor.step import ALLREDUCE_POWER, joined, step_model
+from hbmtop.predictor.step import ALLREDUCE_POWER, step_model
 from tests.predictor.setups import setup
 
 

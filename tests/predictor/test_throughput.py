@@ -86,8 +86,17 @@ def test_where_the_range_is_wider_a_server_must_be_slower_to_be_called_slow():
         assert 0.5 < slow_below(expected_range(wider, 64, 768)) < 0.62
 
 
-def test_a_clock_that_cannot_be_applied_is_warned_of():
-    assert "changes nothing" in predict(setup(accelerator="mi300x", mem_clock_mhz=1000), Load()).warnings[0]
+@pytest.mark.parametrize(
+    ("one", "load", "said"),
+    [
+        (setup(accelerator="mi300x", mem_clock_mhz=1000), Load(), "--mem-clock changes nothing"),
+        (TP4, Load(900, mode="steady"), "cannot hold them"),
+        (replace(TP4, accelerator=replace(TP4.accelerator, link_gb_s_each_way=None, host_link=None)), Load(), "PCIe 4"),
+    ],
+)
+def test_an_input_that_is_ignored_guessed_or_impossible_is_warned_of(one, load, said):
+    (warning,) = predict(one, load).warnings
+    assert said in warning
 
 
 def test_an_engine_is_known_in_any_spelling_and_an_unknown_one_is_warned_of():
