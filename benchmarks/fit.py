@@ -163,13 +163,14 @@ def alarms_table(scored: Sequence[Scored]) -> str:
 
 
 def pull_table(runs: Sequence[Run], base: Constants) -> str:
-    """How much the left-out score depends on the one setting of the fit that was chosen by looking at it."""
+    """How much the left-out score depends on a setting of the fit that was chosen by looking at it."""
     targets, lines = [run for run in runs if run.is_target], []
-    for pull in (PULL / 2, PULL * 2):
-        folds = {source: fit_without(runs, base, (source,), pull) for source in sorted(_sources(targets))}
+    for pull in (PULL / 4, PULL / 2, PULL * 2, None):
+        sources = sorted(_sources(targets))
+        folds = {source: fit_without(runs, base, (source,), pull) if pull else base for source in sources}
         errors = [error(predicted(run, folds[run.source]).expected_tokens_per_s, run.tokens_per_s) for run in targets]
         recent = [one for one, run in zip(errors, targets, strict=True) if run.is_recent]
-        lines.append((f"{pull:g}", score(errors), score(recent)))
+        lines.append((f"{pull:g}" if pull else "no fit: the starting values", score(errors), score(recent)))
     return _table(("pull", "left out", "left out, vLLM 0.10 and later"), lines)
 
 

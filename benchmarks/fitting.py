@@ -20,7 +20,7 @@ SPEED_NAMES = tuple(name for name in TABLE if name not in MEMORY_NAMES and not n
 
 # A constant that its rows say little about stays near its start, or near the newest engine's value.
 PULL = 0.2
-_OUTLIER_SCALE = 0.08  # errors well over this count by their logarithm
+_OUTLIER_SCALE = 0.12
 _OTHER_WEIGHT = 0.3  # other engines and vendors tell about the hardware, and have constants of their own
 _SMALL_SOURCE_ROWS = 60
 _NUDGE = 1e-4
@@ -49,6 +49,14 @@ class _Watched(dict[str, float]):
 def _softened(log_ratios: np.ndarray, scale: float) -> np.ndarray:
     """Residuals whose squares are the Cauchy loss."""
     return np.sign(log_ratios) * scale * np.sqrt(np.log1p((log_ratios / scale) ** 2))
+
+
+def _capped(log_ratios: np.ndarray, scale: float) -> np.ndarray:
+    """Residuals whose squares are the Geman-McClure loss: a row that is off by several times `scale` has no say.
+
+    Such a row has a cause that the inputs do not show, and a loss that kept growing would bend a constant to it.
+    """
+    return log_ratios / np.sqrt(1 + (log_ratios / scale) ** 2)
 
 
 def _weights(runs: Sequence[Run]) -> np.ndarray:
@@ -103,7 +111,7 @@ class _SpeedProblem:
                 steps = StepModel(setup, constants)
                 runs = (self.runs[place] for place in places)
                 ratios[places] = [cycle(steps, run.load).tokens_per_s / run.tokens_per_s for run in runs]
-        return self.root_weights * _softened(np.log(ratios), _OUTLIER_SCALE)
+        return self.root_weights * _capped(np.log(ratios), _OUTLIER_SCALE)
 
     def residuals(self, logs: np.ndarray) -> np.ndarray:
         return np.concatenate([self._misfits(logs), self.pull_matrix @ logs - self.pull_to])
