@@ -77,8 +77,8 @@ def _file(
 ) -> Claimed:
     code = rule.__name__
     severity = claim.severity or CODES[code].severity
-    if view and severity != "info":
-        view.alarms.setdefault(code, claim)
+    if view:
+        (view.notes if severity == "info" else view.alarms).setdefault(code, claim)
     finding = Finding(
         code,
         severity,

@@ -1,12 +1,10 @@
 """Rules on measured speed against the prediction, and against a twin."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hbmtop.base.units import percent, rate
-from hbmtop.monitor.codes import CODES
 from hbmtop.monitor.frame import Server
-from hbmtop.monitor.rules.host import FULL_CORE_PCT, gpus_wait
+from hbmtop.monitor.rules.causes import explained, survey
 from hbmtop.monitor.rules.views import Claim, ServerView
 
 _NO_GAPS_PCT, _SLOW_FOR_BUSY_S = 90, 8.0
@@ -16,60 +14,6 @@ _TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
 _TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
 _TWINS_TRIED = 4
 _LIKE_LOAD = 1.5  # the largest ratio between two batches, or two contexts
-
-
-class _Check(NamedTuple):
-    cause: str
-    codes: tuple[str, ...]
-    reading: str  # that each of the server's GPUs must have
-
-
-_GPU_CHECKS = (
-    _Check("heat", ("thermal", "gpu_hot", "hbm_hot"), "throttle"),
-    _Check("power caps", ("power_capped", "hw_slowdown", "power_limit_low"), "throttle"),
-    _Check("SM clocks", ("sm_clock_low", "thermal", "power_capped", "hw_slowdown"), "sm_clock_mhz"),
-    _Check("memory clocks", ("memory_clock_low",), "memory_clock_mhz"),
-    _Check("one weak GPU", ("low_power", "thermal", "hw_slowdown", "power_capped", "sm_clock_low"), "power_w"),
-    _Check("NVLink", ("nvlink_down", "nvlink_errors", "nvlink_unused", "fabric_failed"), "nvlinks_up"),
-    _Check("PCIe traffic", ("offload", "pcie_narrow", "pcie_replays"), "pcie_rx_bytes_per_s"),
-)
-_NEVER_SEEN = ("slow kernels or attention backend", "costly sampling options")
-_IN_STEP_ONLY = ("one weak GPU", "NVLink")
-
-
-def _survey(view: ServerView) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """(ruled out, cannot be seen). A cause is ruled out only if its readings are there and no rule claims it."""
-    server, facts, gpus = view.server, view.facts, view.gpus
-    checks = [
-        (check.cause, check.codes, bool(gpus) and all(getattr(gpu, check.reading) is not None for gpu in gpus))
-        for check in _GPU_CHECKS
-        if server.tp != 1 or check.cause not in _IN_STEP_ONLY
-    ]
-    listed = bool(gpus) and all(any(one["pid"] in facts.pids for one in gpu.processes or ()) for gpu in gpus)
-    spare_cpu = server.engine_cpu_pct is not None and server.engine_cpu_pct < FULL_CORE_PCT
-    waiting = gpus_wait(view)
-    checks += [
-        ("other processes", ("foreign_process", "shared_gpu"), listed),
-        (
-            "the host's CPU",
-            ("cpu_bound", "cpu_throttled"),
-            waiting is False or (spare_cpu and bool(gpus) and not waiting),
-        ),
-        ("eager mode", ("eager_mode",), bool(facts.flags) and facts.flags.get("enforce-eager") != "true"),
-        ("a full KV pool", ("kv_full",), server.kv_used_pct is not None),
-    ]
-    open_checks = [(cause, seen) for cause, codes, seen in checks if view.alarms.keys().isdisjoint(codes)]
-    ruled_out = ("the traffic", *(cause for cause, seen in open_checks if seen))
-    return ruled_out, (*(cause for cause, seen in open_checks if not seen), *_NEVER_SEEN)
-
-
-def _explained(view: ServerView, symptom: str, advice: str, cost: float | None) -> Claim:
-    ruled_out, unseen = _survey(view)
-    cause = next((view.alarms[code] for code in CODES if CODES[code].cause and code in view.alarms), None)
-    if cause:
-        return Claim(f"{symptom}. {cause.message}", cause.advice, cost, ruled_out=ruled_out, unseen=unseen)
-    message = f"{symptom}; cause not found. Ruled out: {', '.join(ruled_out)}."
-    return Claim(message, advice, cost, ruled_out=ruled_out, unseen=unseen)
 
 
 def _doubts(view: ServerView) -> str:
@@ -101,7 +45,7 @@ def slow(view: ServerView) -> Claim | None:
         return None
     symptom = f"It runs at {percent(speed)} of {'its baseline' if view.server.baseline else 'expected'}"
     advice = "Compare its vLLM version and flags with a good run's, and look for fallback kernels in its log."
-    return _explained(view, symptom, _doubts(view) + advice, view.shortfall_tokens_per_s)
+    return explained(view, symptom, _doubts(view) + advice, view.shortfall_tokens_per_s)
 
 
 def below_range(view: ServerView) -> Claim | None:
@@ -112,7 +56,7 @@ def below_range(view: ServerView) -> Claim | None:
     if server.baseline:
         message = f"{percent(server.speed)} of its baseline is a little under the usual range."
     advice = "" if server.baseline else "A baseline from `hbmtop run --save-baseline` would tell."
-    ruled_out, unseen = _survey(view)
+    ruled_out, _, unseen = survey(view)
     return Claim(message, _doubts(view) + advice, ruled_out=ruled_out, unseen=unseen)
 
 
@@ -187,5 +131,5 @@ def slower_than_twin(view: ServerView) -> Claim | None:
         if all(_like_load(*pair) for pair in pairs):
             symptom = f"It is {percent(1 - share)} slower than its twin {twin.name} under like load"
             advice = "Compare their versions and flags; then swap their GPUs, to see whether it follows the hardware."
-            return _explained(view, symptom, advice, (server.tokens_per_s or 0) * (1 / share - 1))
+            return explained(view, symptom, advice, (server.tokens_per_s or 0) * (1 / share - 1))
     return None

@@ -89,6 +89,7 @@ class ServerView:
     twins: Sequence["ServerView"] = ()  # the fastest servers of the same setup
     long_speed: float | None = None  # over half a minute
     alarms: dict[str, Claim] = field(default_factory=dict)  # by code: warnings that rules before this one claim
+    notes: dict[str, Claim] = field(default_factory=dict)  # and their information
 
     @property
     def name(self) -> str:

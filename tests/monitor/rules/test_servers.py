@@ -23,6 +23,20 @@ def test_only_what_can_be_read_is_ruled_out():
     assert "heat" in slow(server=HALF, gpus={2: {"throttle": None}}).unseen
 
 
+CAPPED = {"throttle": ("sw_power_cap",), "sm_clock_mhz": 900}
+
+
+def test_a_whole_group_that_its_default_cap_holds_down_does_not_rule_out_caps_or_clocks():
+    found = slow(server=HALF, every=CAPPED)
+    assert "Not ruled out: power caps, SM clocks." in found.message
+    assert {"power caps", "SM clocks"}.isdisjoint(found.ruled_out + found.unseen)
+
+
+def test_a_cap_that_a_run_set_is_the_cause_though_it_is_only_information():
+    found = slow(server=HALF, every=CAPPED | {"power_limit_w": 250.0}, run={"power_limit": [250]})
+    assert "GPU0 is power-capped at 250 W" in found.message and "power caps" not in found.ruled_out
+
+
 def test_a_speed_between_the_threshold_and_the_range_is_only_information():
     (found,) = findings(server=HALF | {"speed": 0.7})
     assert (found.code, found.severity) == ("below_range", "info")
