@@ -107,24 +107,32 @@ def score_patterns(pool, minutes):
 
 
 def run_healthy(seconds, seed):
-    truth = Truth(TRUE_SPEEDS[seed % 3], NOISE)
+    """Each warning's line, and whether it is true: random arrivals can really fill the pool, and then it preempts."""
+    truth, raised, preempted, counts = Truth(TRUE_SPEEDS[seed % 3], NOISE), [], [], {}
+    for frame in frames("varied", seconds, seed, truth):
+        raised += [(frame.elapsed_s, event) for event in frame.events if event.severity != "info"]
+        preempted += [(frame.elapsed_s, one.url) for one in frame.servers if one.preemptions > counts.get(one.url, 0)]
+        counts = {one.url: one.preemptions for one in frame.servers}
     return [
-        f"true speed {truth.speed}, at {frame.elapsed_s:.0f} s: {event.code}: {event.message}"
-        for frame in frames("varied", seconds, seed, truth)
-        for event in frame.events
-        if event.severity != "info"
+        (
+            f"true speed {truth.speed}, at {at_s:.0f} s: {event.code}: {event.message}",
+            event.code == "kv_full" and any(url == event.url and 0 <= then_s - at_s <= 60 for then_s, url in preempted),
+        )
+        for at_s, event in raised
     ]
 
 
 def score_day(pool, hours, first_seed):
     runs = 6
     seeds = range(first_seed, first_seed + runs)
-    alarms = []
-    for seed, lines in zip(seeds, pool.map(run_healthy, [round(hours * 3600 / runs)] * runs, seeds), strict=True):
-        print(f"seed {seed}: {len(lines)} false warnings in {hours / runs:g} hours", *lines, sep="\n  ", flush=True)
-        alarms += lines
-    print(f"False warnings in {hours:g} hours of healthy, varied traffic on two servers: {len(alarms)}; target 0\n")
-    return not alarms
+    truths = Counter()
+    for seed, found in zip(seeds, pool.map(run_healthy, [round(hours * 3600 / runs)] * runs, seeds), strict=True):
+        lines = [f"{'TRUE' if true else 'FALSE'}: {line}" for line, true in found]
+        print(f"seed {seed}: {len(lines)} warnings in {hours / runs:g} hours", *lines, sep="\n  ", flush=True)
+        truths.update(true for _, true in found)
+    print(f"False warnings in {hours:g} hours of healthy, varied traffic on two servers: {truths[False]}; target 0")
+    print(f"True ones, where the pool filled and the scheduler preempted within a minute: {truths[True]}\n")
+    return not truths[False]
 
 
 class Listener(Judge):
