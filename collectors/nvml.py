@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -95,7 +95,8 @@ class GpuReader:
             try:
                 whole = self._store(probe.fields, self._ask(at))
                 self._due[at] = now + (probe.every_s if whole else min(probe.every_s, _SOON_S))
-                self._worked[at] = answered = True
+                self._worked[at] = True
+                answered |= not probe.every_s  # a driver may know the name of a GPU that it cannot reach
             except Exception as error:
                 code = errors.code_of(error)
                 if code in errors.LOST or code == errors.UNINITIALIZED:
@@ -104,7 +105,7 @@ class GpuReader:
                 rest_s = None if self._worked[at] else _RETRY_S.get(code or 0)
                 self._due[at], failure = now + (rest_s or min(probe.every_s, _SOON_S)), error
         if failure and not answered and self._vital:
-            return self._failed(failure)
+            return replace(self._failed(failure), values=dict(self._values))
         return GpuReading(self._index, dict(self._values), dict(self._unavailable), began_s=now)
 
     def _ask(self, at: int) -> Sequence[Any]:

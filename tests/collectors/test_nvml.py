@@ -111,6 +111,12 @@ def test_the_whole_driver_may_fail_for_a_while(box, code):
     assert rig.run().gpus[0].xid == 31
 
 
+def test_a_gpu_that_gives_only_its_name_stays_lost(box):
+    gauges = "MemoryInfo UtilizationRates ClockInfo PowerUsage TemperatureV CurrentClocksEventReasons"
+    rig = box("count=1\n" + "".join(f"error.nvmlDeviceGet{call}=999\n" for call in gauges.split()))
+    assert {(gpu.status, gpu.name) for _ in range(4) for gpu in rig.run().gpus} == {("lost", "NVIDIA H100 80GB HBM3")}
+
+
 def test_a_reading_that_is_taken_once_is_taken_again_if_it_was_nonsense(box):
     rig = box("count=1\nsm_clock_max=0")
     assert rig.run().gpus[0].sm_clock_max_mhz is None
