@@ -1,8 +1,10 @@
 """What a reader must know before trusting a prediction."""
 
+import math
 from collections.abc import Iterator
 
 from hbmtop.predictor.engines import MEASURED_ENGINES, NEWEST, version_number
+from hbmtop.predictor.pairs import larger
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.rates import memory_speed
 from hbmtop.predictor.schedule import USUAL_ACCEPTANCE, mean_context
@@ -12,13 +14,9 @@ from hbmtop.predictor.step import StepModel
 
 def caveats(steps: StepModel, load: Load) -> tuple[str, ...]:
     setup = steps.setup
-    return (
-        *setup.model.warnings,
-        *_of_device(steps),
-        *_of_clocks(setup),
-        *_of_settings(setup, load),
-        *_of_load(steps, load),
-    )
+    clocks = _of_clocks(setup) if setup.mem_clock_mhz or setup.sm_clock_mhz else ()
+    steady = _of_steady_load(steps, load) if load.mode == "steady" else ()
+    return (*setup.model.warnings, *_of_device(steps), *clocks, *_of_settings(setup, load), *steady)
 
 
 def _of_device(steps: StepModel) -> Iterator[str]:
@@ -29,9 +27,9 @@ def _of_device(steps: StepModel) -> Iterator[str]:
         yield f"No serving measurements back {device.name}, so there is no expected value."
     elif not steps.has_expected:
         yield f"{device.name} lacks a rated figure, so there is no expected value; an accelerator file can give it."
-    if steps.peak_flops == float("inf"):
+    if steps.peak_flops == math.inf:
         yield f"The arithmetic rate of {device.name} is unknown, so the roof counts memory reads only."
-    elif steps.bandwidth_bytes_s == float("inf"):
+    elif steps.bandwidth_bytes_s == math.inf:
         yield f"The memory bandwidth of {device.name} is unknown, so the roof counts arithmetic only."
     if steps.rates.weight_only and not setup.model.weight_only and PRECISIONS[setup.precision].arithmetic != "fp16":
         yield f"{device.name} has no {setup.precision} rate on record, so the weights are multiplied in 16 bits."
@@ -53,7 +51,7 @@ def _of_clocks(setup: Setup) -> Iterator[str]:
 
 def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
     model, length = setup.model, load.input_len + load.output_len
-    longest = max(length, setup.max_model_len or 0)
+    longest = larger(length, setup.max_model_len or 0)
     if model.max_len and longest > model.max_len:
         yield f"{longest:,.0f} tokens are over the limit of {model.name}, {model.max_len:,}; vLLM refuses by default."
     elif setup.max_model_len and length > setup.max_model_len:
@@ -66,7 +64,7 @@ def _of_settings(setup: Setup, load: Load) -> Iterator[str]:
         yield f"With no --acceptance, {USUAL_ACCEPTANCE:.0%} of the drafted tokens are taken as accepted."
 
 
-def _of_load(steps: StepModel, load: Load) -> Iterator[str]:
+def _of_steady_load(steps: StepModel, load: Load) -> Iterator[str]:
     held = steps.plan.kv_ceiling_tokens
-    if load.mode == "steady" and 0 < held < load.batch * steps.setup.model.attended(mean_context(load)):
+    if 0 < held < load.batch * steps.setup.model.attended(mean_context(load)):
         yield f"Mode steady runs all {load.batch:,g} requests at once, but the memory cannot hold them; closed queues."

@@ -1,7 +1,7 @@
 """The 80% range of an expected value, and when a setup is far from every measurement."""
 
-from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple
 
 from hbmtop.predictor.constants import FITTED, Constants
 from hbmtop.predictor.engines import MEASURED_ENGINES
@@ -19,8 +19,7 @@ _SLOW_SPEED = 0.62  # in simulation, the highest threshold that gave no false al
 _SURELY_SLOW_SPEED = 0.55  # however wide the range, half speed is caught
 
 
-@dataclass(frozen=True, slots=True)
-class Range:
+class Range(NamedTuple):
     """Multipliers of the expected tokens/s."""
 
     low: float
@@ -45,7 +44,7 @@ def unmeasured(setup: Setup, batch: float, context: float) -> tuple[str, ...]:
         "so long a context": context > _MOST_CONTEXT,
         "more than one box": setup.tp > GPUS_A_BOX,
         "pipeline parallelism": setup.pp > 1,
-        "this memory clock": abs(memory_speed(setup) - 1) > 0.02,
+        "this memory clock": setup.mem_clock_mhz and abs(memory_speed(setup) - 1) > 0.02,
         "this SM clock": setup.sm_clock_mhz and sm_max_mhz and setup.sm_clock_mhz < sm_max_mhz,
         "CPU offload": setup.cpu_offload_gb,
         "speculative decoding": setup.draft_len,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hbmtop.predictor.accelerators import Accelerator
 from hbmtop.predictor.constants import Constants, of_family
-from hbmtop.predictor.pairs import larger, smaller
+from hbmtop.predictor.pairs import smaller
 from hbmtop.predictor.precisions import PRECISIONS
 from hbmtop.predictor.setup import Setup
 
@@ -84,7 +84,7 @@ def _flops(device: Accelerator, arithmetic: str, constants: Constants) -> tuple[
         share = smaller(1.0, achieved_plain / plain)
     if arithmetic == "fp32":
         return rated * 1e12, rated * 1e12 * share * _FP32_OF_TF32
-    doublings = larger(0.0, math.log2(rated / (plain or rated)))
+    doublings = math.log2(rated / plain) if plain and rated > plain else 0
     return rated * 1e12, rated * 1e12 * share * constants["narrow_matmul_share"] ** doublings
 
 

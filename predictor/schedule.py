@@ -114,6 +114,8 @@ def roof_of(steps: StepModel, load: Load) -> tuple[float, str]:
     share = larger(1.0, running / setup.pp)
     count = steps_to_decode(setup, load) + 1
     step_s, _, step_flops, bound = steps.roof(steps.work(share * (count - 1) / count, context, 0, 0, setup.draft_len))
-    _, _, prompt_flops, _ = steps.roof(steps.work(0, 0, share * load.input_len, load.input_len / 2, 0))
-    seconds, bound = max((count * step_s, bound), ((count * step_flops + prompt_flops) / steps.peak_flops, "compute"))
+    prompt_flops = share * load.input_len * (steps.token_flops + steps.prompt_attention_flops(load.input_len / 2))
+    seconds, arithmetic_s = count * step_s, (count * step_flops + prompt_flops) / steps.peak_flops
+    if arithmetic_s > seconds:
+        seconds, bound = arithmetic_s, "compute"
     return running * load.output_len / seconds, bound

@@ -44,7 +44,7 @@ def flag(field: str) -> str:
 def _check_bounds(owner: object, bounds: Mapping[str, tuple[float, float, bool]]) -> None:
     for name, (least, most, whole) in bounds.items():
         value = getattr(owner, name)
-        if value is None:
+        if value is None or (type(value) is int and least <= value <= most):
             continue
         if not isinstance(value, (int, float)) or not least <= value <= most or (whole and value % 1):
             kind = "a whole number" if whole else "a number"

@@ -78,7 +78,7 @@ class Model:
 
     def stored_kv_heads(self, tp: int) -> int:
         """Over all ranks: each holds at least one, so they are copied when TP exceeds them."""
-        return max(self.kv_heads, tp)
+        return self.kv_heads if self.kv_heads > tp else tp
 
     def kv_values_per_layer(self, tp: int) -> int:
         """Numbers cached for one token in one layer, over all ranks."""

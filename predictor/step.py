@@ -137,6 +137,10 @@ class StepModel:
         picked: float = 1 - (1 - self.expert_share) ** larger(1.0, tokens)
         return self.dense_bytes + self.expert_bytes * picked
 
+    def prompt_attention_flops(self, context: float) -> float:
+        """Of one prompt token that has `context` tokens before it."""
+        return self.setup.model.attended(context) * self.prefill_pair_flops
+
     def step(
         self,
         decodes: float,
@@ -159,12 +163,11 @@ class StepModel:
         self, decodes: float, context: float, prefill_tokens: float, prefill_context: float, drafts: float
     ) -> Work:
         """What a step has to do, at any speed. The arguments are those of `step`."""
-        attended = self.setup.model.attended
         checked = decodes * (1 + drafts)
-        matrices, cached = self.matrix_bytes(checked + prefill_tokens), decodes * attended(context)
+        matrices, cached = self.matrix_bytes(checked + prefill_tokens), decodes * self.setup.model.attended(context)
         fetched = matrices * self.offloaded_share
         decode_flops = cached * (1 + drafts) * self.decode_pair_flops
-        prompt_flops = prefill_tokens and prefill_tokens * attended(prefill_context) * self.prefill_pair_flops
+        prompt_flops = prefill_tokens and prefill_tokens * self.prompt_attention_flops(prefill_context)
         sizes = matrices - fetched, fetched, cached, decode_flops, prompt_flops
         return (decodes, context, drafts if decodes else 0, checked, prefill_tokens), sizes
 

@@ -90,12 +90,7 @@ def predict_with(steps: StepModel, load: Load) -> Prediction:
 
 def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
     served, (roof, bound) = cycle(steps, load), roof_of(steps, load)
-    physics = {
-        "roof_tokens_per_s": roof,
-        "bound": bound,
-        "running": served.running,
-        "limit": served.limit,
-    }
+    physics = {"roof_tokens_per_s": roof, "bound": bound, "running": served.running, "limit": served.limit}
     if not steps.has_expected:
         return physics
     spread = expected_range(steps.setup, served.running, mean_context(load), steps.constants)
