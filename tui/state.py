@@ -14,6 +14,7 @@ from hbmtop.tui.trends import Trends
 
 SPANS_S = (60.0, 300.0, 900.0)
 KEPT_EVENTS = 2000
+_TROUBLE = ("kv_filling", "queue", "below_range")  # only information, and yet what one would ask about
 
 
 class Logged(NamedTuple):
@@ -38,7 +39,8 @@ class State:
     def server(self) -> Server | None:
         """The chosen server; until one is chosen, the one with the worst finding."""
         servers = {server.url: server for server in self.frame.servers}
-        urls = (self.url, *(each.url for each in self.frame.findings if each.severity != "info"), *servers)
+        troubled = (each.url for each in self.frame.findings if each.severity != "info" or each.code in _TROUBLE)
+        urls = (self.url, *troubled, *servers)
         return next((servers[url] for url in urls if url in servers), None)
 
     @property

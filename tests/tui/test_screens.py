@@ -160,6 +160,11 @@ def test_why_opens_on_the_sick_server_and_splits_its_step():
     assert "22.0 ms measured" in text(view) and HOT.advice not in text(view)
 
 
+def test_with_no_warning_why_opens_on_the_server_that_has_a_queue():
+    notes = (Finding("light_load", "info", url=A), Finding("queue", "info", url=B))
+    assert ":8001 (2 of 2)" in text(viewer([frame(findings=notes)], "2"))
+
+
 def test_why_gives_each_cause_and_each_cost_once():
     slow = replace(HOT, code="slow", gpu=None, message=f"It runs at 50%. {HOT.message}", cost_tokens_per_s=1500.0)
     low = [

@@ -53,7 +53,7 @@ _NUMBERS = {
         "drafts kept": "Share of drafted tokens accepted, under speculative decoding",
         "engine busy": "Share of time in which the server had work",
         "engine CPU": "CPU use of the server's busiest process; 100% is one core",
-        "quota hit": "Share of periods in which the server's cgroup ran out of CPU quota",
+        "CPU throttle": "Share of periods in which the server's cgroup ran out of CPU quota",
         "preemptions": "Requests put aside for lack of KV room, since the server started",
     },
     "A GPU": {
@@ -95,7 +95,7 @@ _NUMBERS = {
         "DOWN, STALE": "The server does not answer; or its readings, or a GPU's, are late. LOST is a GPU that is gone",
         "STARTING": "Its process is there, and has not answered yet",
         "UNKNOWN": "Its speed cannot be judged now, or a fault is suspected and not yet confirmed",
-        "WARN, CRIT": "None of the above is wrong, and something else is",
+        "WARN, CRIT": "The server is none of these, and has a warning or a critical finding",
         "SIMULATED": "The data comes from the mock, and says nothing of real hardware",
     },
 }

@@ -137,7 +137,7 @@ def _load(server: Server, width: int) -> list[Line]:
         ("drafts kept", number(server.acceptance_pct, 0, "%")),
         ("engine busy", number(server.busy_pct, 0, "%")),
         ("engine CPU", number(server.engine_cpu_pct, 0, "%")),
-        ("quota hit", number(server.cpu_throttled_pct, 0, "%")),
+        ("CPU throttle", number(server.cpu_throttled_pct, 0, "%")),
         ("TTFT", number(server.ttft_ms, 0, " ms")),
         ("TPOT", number(server.tpot_ms, 1, " ms")),
         ("preemptions", number(server.preemptions)),
