@@ -69,7 +69,7 @@ def test_the_sample_goes_on_while_a_fault_is_suspected(monkeypatch, faults, dura
 def test_gpus_are_held_against_their_defaults_and_peers_through_pynvml_and_nothing_is_changed(hbmtop, fake_nvml):
     faults = "gpu1.power_enforced_mw=400000 gpu2.nvlink_down_mask=3 gpu3.pcie_width=8 gpu4.ecc_dbe=2"
     faults += " gpu5.remap_pending=1 gpu6.mem_clock=1593 gpu7.error.nvmlDeviceGetTotalEccErrors=4"
-    done = hbmtop("check", "--duration", 2, env=fake_nvml.env(text=faults.replace(" ", "\n")))
+    done = hbmtop("check", env=fake_nvml.env(text=faults.replace(" ", "\n")))
     assert done.returncode == 2, done.stdout + done.stderr
     for words in (
         "GPU1's power limit is 400 W",
