@@ -1,6 +1,7 @@
 """Show a session's frames: on the screen, as text or as JSON."""
 
 import os
+import select
 import signal
 import sys
 import threading
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from hbmtop.monitor.session import Session
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_READER_PATIENCE_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,9 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
     def handle(*_: object) -> None:
         # The handler may interrupt a thread that holds the very lock that `stop` needs.
         threading.Thread(target=stop, daemon=True).start()
+        # A write to a full pipe starts again after a signal, and would never end.
+        if not os.isatty(1) and not select.select([], [1], [], _READER_PATIENCE_S)[1]:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     caught = [

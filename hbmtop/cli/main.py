@@ -108,6 +108,9 @@ def _explain(error: BaseException) -> int:
 
 
 def main() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by whoever started us, as some daemons do
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115 (open until the end)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(20_000)  # imports make many objects and no garbage

@@ -144,7 +144,9 @@ def shown(box, case):
 
 def test_only_the_lost_gpus_are_flagged_and_the_rest_are_shown(box):
     assert [index for index, status in enumerate(column(box.frame, "status")) if status != "ok"] == [0, 1]
-    alarms = {(one["code"], one["gpu"]) for one in box.frame["findings"] if one["severity"] != "info"}
+    alarms = {
+        (one["code"], one["gpu"]) for one in box.frame["findings"] if one["severity"] != "info" and not one["url"]
+    }
     assert alarms == {("gpu_lost", 0), ("gpu_lost", 1), ("xid", AT["xid_recovered"])}
     assert box.frame["gpus"][HEALTHY]["power_w"] == 72
     assert "2619" in row(box.overview, HEALTHY)

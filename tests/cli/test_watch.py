@@ -1,4 +1,7 @@
+import fcntl
 import json
+import os
+import select
 import socket
 import subprocess
 import sys
@@ -11,7 +14,7 @@ from hbmtop.cli.main import COMMANDS, run
 from hbmtop.collectors.discovery import Discovery
 from hbmtop.monitor.recording import Recording
 from hbmtop.outputs.json_lines import json_line
-from tests.live import HBMTOP, JsonWatch, Terminal
+from tests.live import HBMTOP, JsonWatch, Terminal, wait_for
 from tests.rig import NoDriver
 from tests.servers import decoding, models_reply, serve
 
@@ -145,7 +148,7 @@ def test_no_key_or_password_reaches_the_output_or_the_recording(command, tmp_pat
     with serve({"/metrics": decoding(5), "/v1/models": 401}) as one, serve({"/metrics": 401}) as two:
         urls = ("--url", one.url, "--url", two.url.replace("://", "://me:secret@"))
         for view in ("--json", "--plain"):
-            _, out, err = command(*urls, view, "--duration", 0.4, "--interval", 0.2, "--record", tmp_path / view)
+            _, out, err = command(*urls, view, "--once", "--record", tmp_path / view)
             assert "VLLM_API_KEY" in out
             assert "secret" not in out + err + (tmp_path / view).read_text()
         assert one.requests[0][1]["Authorization"] == "Bearer sk-secret"
@@ -155,8 +158,8 @@ def test_a_hostile_name_stays_text_in_every_view(fake_nvml, hbmtop, tmp_path):
     name = "=[red]x[/]\x1b]0;title\x07\n<b>"
     env = fake_nvml.env(text="name=@[/]\\x1b[2J")
     with serve({"/metrics": decoding(0, batch=0), "/v1/models": models_reply(name)}) as server:
-        plain = hbmtop("--url", server.url, "--duration", 1, "--record", tmp_path / "r.csv", env=env).stdout
-        with Terminal([*HBMTOP, "--url", server.url], env) as screen:
+        plain = hbmtop("--url", server.url, "--once", "--record", tmp_path / "r.csv", env=env).stdout
+        with Terminal([*HBMTOP, "--url", server.url], env, 100, 30) as screen:
             screen.until(lambda text: r"=[red]x[/]\x1b]0;title" in text)
             assert b"\x1b]0;title" not in screen.output
     assert r"=[red]x[/]\x1b]0;title\x07\n<b>" in plain
@@ -189,6 +192,28 @@ def test_a_closed_pipe_ends_it_quietly():
         process.stdout.readline()
         process.stdout.close()
         assert (process.wait(60), process.stderr.read()) == (0, b"")
+
+
+def test_a_reader_that_has_stopped_reading_does_not_stop_the_exit(fake_nvml, closed_port):
+    command, env = [*HBMTOP, "--json", "--url", closed_port, "--interval", "0.05"], fake_nvml.env()
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    with subprocess.Popen(command, stdout=writer, env=env | {"PYTHONUNBUFFERED": ""}) as process:
+        try:
+            wait_for(lambda: not select.select([], [writer], [], 0)[1])
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(reader)
+            os.close(writer)
+
+
+def test_it_records_with_its_standard_streams_closed(fake_nvml, closed_port, tmp_path):
+    command = [*HBMTOP, "--once", "--url", closed_port, "--record", tmp_path / "r.csv"]
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command], env=fake_nvml.env()).returncode == 0
+    with Recording(tmp_path / "r.csv") as recording:
+        assert len(recording.last.gpus) == 8
 
 
 def test_the_keys_record_and_save_into_the_current_folder(tmp_path):
