@@ -70,7 +70,7 @@ def measured(planned: Point, tally: Tally, strain: Strain, samples: Sequence[Sam
         preemptions=None if counts.preemptions is None else round(counts.preemptions),
         cpu_clock_mhz=_whole(_mean([one.cpu_clock_mhz for one in inside if one.cpu_clock_mhz])),
         **_latencies(tally, window),
-        **_energy(inside, window.tokens_per_s),
+        **_energy([sample for sample in samples if sample.at_s <= window.end.at_s], window),
     )
     faults = [*_load_faults(point, tally, strain, window), *_server_faults(point, tally, inside, counts)]
     return replace(point, status="invalid", reason=" ".join(faults)) if faults else point
@@ -110,26 +110,35 @@ def _latencies(tally: Tally, window: Window) -> dict[str, Any]:
     return figures
 
 
-def _counter_watts(readings: Sequence[GpuSample]) -> float | None:
-    """A value that repeats is one reading shown twice, and a fall is a reset; neither is a span of time."""
+def _counter_watts(readings: Sequence[GpuSample], over_s: float) -> float | None:
+    """The mean over the last `over_s` of the readings.
+
+    Prefill draws more than decode, so that span has to be whole cycles too, and reaches back into the warm-up by as
+    much as the last reading comes early. A value that repeats is one reading shown twice, and a fall is a reset.
+    """
     fresh: list[tuple[float, float]] = []
     for one in readings:
         if one.energy_j is not None and (not fresh or one.energy_j != fresh[-1][1]):
             fresh.append((one.at_s, one.energy_j))
     if len(fresh) < len(readings):  # then the first may be older than its time says
         fresh = fresh[1:]
-    spans = [(end[0] - start[0], end[1] - start[1]) for start, end in pairwise(fresh) if end[1] > start[1]]
-    seconds = sum(span_s for span_s, _ in spans)
-    return sum(joules for _, joules in spans) / seconds if seconds >= 1.5 else None
+    seconds = joules = 0.0
+    for (start_s, start_j), (end_s, end_j) in pairwise(fresh):
+        counted_s = end_s - max(start_s, fresh[-1][0] - over_s)
+        if counted_s > 0 and end_j > start_j:
+            seconds += counted_s
+            joules += (end_j - start_j) * counted_s / (end_s - start_s)
+    return joules / seconds if seconds >= 1.5 else None
 
 
-def _energy(samples: Sequence[Sample], tokens_per_s: float) -> dict[str, Any]:
+def _energy(samples: Sequence[Sample], window: Window) -> dict[str, Any]:
     """One source for all GPUs, since the counter and the power readings can disagree. A GPU unread means no figure."""
+    tokens_per_s, start_s = window.tokens_per_s, window.start.at_s
     width = max((len(sample.gpus) for sample in samples), default=0)
     by_gpu = list(zip(*(sample.gpus for sample in samples if len(sample.gpus) == width), strict=True))
     sources = {
-        "counter": [_counter_watts(readings) for readings in by_gpu],
-        "power": [_mean([one.power_w for one in readings if one.power_w is not None]) for readings in by_gpu],
+        "counter": [_counter_watts(readings, window.seconds) for readings in by_gpu],
+        "power": [_mean([one.power_w for one in each if one.power_w and one.at_s >= start_s]) for each in by_gpu],
     }
     for source, watts in sources.items():
         if watts and None not in watts:

@@ -104,6 +104,16 @@ def test_energy_comes_from_the_counter_and_a_reset_is_skipped():
     assert (point.joules_per_token, point.energy_delay_j_s) == pytest.approx((400 / RATE, 400 / RATE**2))
 
 
+@pytest.mark.parametrize("phase_s", [0.1, 0.5, 0.9])
+def test_energy_is_of_whole_cycles_wherever_the_readings_fall(phase_s):
+    def joules(at_s):  # 400 W, and 700 W in the 1 s of prefill of each wave, the first of which ends at 9 s
+        cycles, into_s = divmod(at_s - 9, 5)
+        return 1000 + 400 * at_s + 300 * (cycles + min(into_s, 1))
+
+    seen = [Sample(n + phase_s, gpus=(GpuSample(n + phase_s, joules(n + phase_s), None),)) for n in range(24)]
+    assert point_of(seen=seen).power_w == pytest.approx(460)
+
+
 def test_a_counter_read_less_often_than_frames_come_gives_the_same_power():
     seen = [Sample(at / 10, gpus=(GpuSample(at / 10, 300.0 * ((at - 3) // 10), None),)) for at in range(250)]
     assert point_of(seen=seen).power_w == pytest.approx(300)
