@@ -52,7 +52,7 @@ def user_folder() -> Path:
     return Path(home) / "hbmtop"
 
 
-def _folders() -> list[Path]:
+def folders() -> list[Path]:
     """Clocks belong to the whole box and are set by root, so root's notes go where every user can read them."""
     return [user_folder()] if os.environ.get("XDG_STATE_HOME") else [_MACHINE_FOLDER, user_folder()]
 
@@ -69,7 +69,7 @@ def write_note(kind: str, values: Mapping[str, Any]) -> Note:
     me = running(os.getpid())
     owner = {"owner_pid": os.getpid(), "owner_start_ticks": me.start_ticks if me else None}
     content = {"schema": SCHEMA, "boot_id": _boot_id(), **owner, **values}
-    for folder in _folders():
+    for folder in folders():
         with suppress(OSError, HbmtopError):
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / f"{kind}-{os.getpid()}-{owner['owner_start_ticks']}.json"
@@ -82,7 +82,7 @@ def write_note(kind: str, values: Mapping[str, Any]) -> Note:
 
 def notes(kind: str) -> Iterator[Note | HbmtopError]:
     """The notes of this boot, and an error for each that cannot be read. A reboot undoes all that notes describe."""
-    for folder in _folders():
+    for folder in folders():
         try:
             paths = sorted(folder.glob(f"{kind}-*.json"))
         except OSError:

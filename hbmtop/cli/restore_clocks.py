@@ -3,7 +3,7 @@
 from hbmtop.base.errors import HbmtopError
 from hbmtop.workloads.clocks import restore
 from hbmtop.workloads.leftovers import CLOCKS
-from hbmtop.workloads.state import notes
+from hbmtop.workloads.state import folders, notes
 
 
 def command() -> None:
@@ -22,4 +22,5 @@ def command() -> None:
     if failure:
         raise failure
     if not found:
-        print("Nothing to restore: no run has left a setting changed since this host started.")
+        # `sudo -E` and plain `sudo` may see different folders.
+        print(f"Nothing to restore: no state file of this boot is in {' or '.join(map(str, folders()))}.")
