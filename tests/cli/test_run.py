@@ -36,6 +36,7 @@ class Rig:
         environment = self.nvml.env("driver_not_loaded") if gpus is None else self.nvml.env(text=gpus)
         environment |= {"FAKE_VLLM": json.dumps(faults or {}), "FAKE_VLLM_STARTS": str(self._starts)}
         environment |= {"HBMTOP_TEST_MARK": str(self.folder), "XDG_CACHE_HOME": str(self.folder), "TERM": "xterm"}
+        environment["SSL_CERT_FILE"] = os.devnull  # aiohttp spends 0.1 s on loading the certificates
         environment.pop("CUDA_VISIBLE_DEVICES", None)
         command = [*HBMTOP, "run", *map(str, (*self._flags, *arguments))]
         streams = streams or {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -208,10 +209,3 @@ def test_after_sigkill_the_next_start_names_the_orphan_and_restore_clocks_undoes
     assert rig.setter_calls()[1:] == ["ResetGpuLockedClocks gpu=3 args=0,0 rc=0"]
     os.killpg(server, signal.SIGKILL)
     wait_for(lambda: leftovers.warnings() == [])
-
-
-def test_without_root_nothing_starts(rig):
-    flags = ["--sm-clock", "1200", "--allow-clock-changes", "--record", rig.record]
-    status, out, err = rig.run(*flags, gpus="error.nvmlDeviceSetGpuLockedClocks=4")
-    assert (status, "without root" in err) == (1, True)
-    assert (out, rig.starts(), rig.record.exists(), leftovers.warnings()) == ("", [], False, [])

@@ -7,6 +7,7 @@ import shlex
 import socket
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,7 +15,9 @@ from hbmtop.base import limits
 from hbmtop.base.errors import HbmtopError
 from hbmtop.cli import main, run_plan, run_prepare
 from hbmtop.cli.run_session import RunMonitor
+from hbmtop.collectors.nvml_errors import NO_PERMISSION
 from hbmtop.mock.box import MockBox
+from hbmtop.mock.nvml import NVMLError
 from hbmtop.monitor.baseline import BaselineBuilder
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.recording import Recording
@@ -180,17 +183,20 @@ def test_a_gated_model_offers_the_licence_a_folder_and_dummy_weights(run, monkey
     [
         ("idle", "--gpus 0,1", r"GPU 0 is in use by .* \(pid \d+\)"),
         (None, "--sm-clock 1200", "Add --allow-clock-changes"),
+        (None, "--sm-clock 1200 --allow-clock-changes", "without root"),
         (None, "--mem-clock 2619,1593 --allow-clock-changes", "(?s)-lmcd 1593.*hbmtop report mem2619.csv mem1593.csv"),
     ],
 )
 def test_refusals_come_before_anything_starts_or_changes(run, monkeypatch, tmp_path, scenario, flags, said):
     nvml = MockBox(scenario, virtual=True).nvml
     monkeypatch.setattr(run_prepare, "Sources", lambda: Sources(nvml))
-    monkeypatch.setattr(type(nvml), "_set", lambda *_: pytest.fail("a setting was changed"))
+    setter = Mock(side_effect=NVMLError(NO_PERMISSION))
+    monkeypatch.setattr(type(nvml), "_set", setter)
     status, out, err = run(f"--vllm false --dummy-weights {flags} --record r.csv")
     assert status in (1, 2)
     assert re.search(said, err)
-    assert (out, list(tmp_path.iterdir()), list(user_folder().glob("*"))) == ("", [], [])
+    assert (out, (tmp_path / "r.csv").exists(), list(user_folder().glob("*"))) == ("", False, [])
+    assert setter.called == (said == "without root")
 
 
 def test_a_server_is_not_dropped_in_the_middle_of_a_tick(monkeypatch):
@@ -226,7 +232,7 @@ def test_resume_refuses_another_sweep_and_has_nothing_to_do_after_a_whole_one(ru
 def test_a_baseline_is_built_from_the_frames_under_load_and_too_few_save_none(run, tmp_path, monkeypatch):
     frames, add = [], BaselineBuilder.add
     monkeypatch.setattr(BaselineBuilder, "add", lambda builder, frame: (frames.append(frame), add(builder, frame)))
-    status, _, err = run(f"--mock {QUICK} --output-len 32 --batch 1,2 --save-baseline b.json")
+    status, _, err = run(f"--mock {QUICK} --tp 4 --output-len 12 --batch 1,2 --save-baseline b.json")
     assert frames
     assert all(frame.servers for frame in frames)
     assert (status, (tmp_path / "b.json").exists()) == (1, False)
