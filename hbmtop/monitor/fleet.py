@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import ItemsView, Iterable, Mapping
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from hbmtop.monitor import series
 from hbmtop.monitor.fleet_api import Prometheus, Sample
@@ -30,7 +30,8 @@ _TABLE_GROUPS = 2
 
 
 def _named(names: Iterable[str]) -> str:
-    return f'{{__name__=~"{"|".join(names)}"}}'
+    """With the one series that every scrape has, which shows when the last was."""
+    return f'{{__name__=~"{"|".join((series.FRAME_TIME.name, *names))}"}}'
 
 
 _SCRAPED = f"timestamp({series.FRAME_TIME.name})"
@@ -53,23 +54,21 @@ class FleetReader:
 
     def __init__(self, prometheus: Prometheus, *, table_only: bool = False) -> None:
         self._prometheus = prometheus
-        readings = _READINGS[:_TABLE_GROUPS] if table_only else _READINGS
-        self._queries = (_SCRAPED, _DOWN, _STATUS, _TEXTS, *readings)
+        self._selectors = (_TEXTS, *(_READINGS[:_TABLE_GROUPS] if table_only else _READINGS))
         self._knows_the_past = False  # the last hour is a costly query, so one whole answer to it is enough
         self._last: dict[Target, tuple[Frame, float | None]] = {}  # with the time of its readings
 
     def read(self) -> Fleet:
         now_s = self._prometheus.now()
         seen = [] if self._knows_the_past else self._prometheus.query(_SEEN, now_s)
-        scraped, down, *rest = (self._prometheus.query(query, now_s) for query in self._queries)
+        scraped, down = (self._prometheus.query(query, now_s) for query in (_SCRAPED, _DOWN))
         scraped_s = {_target(labels): value for labels, _, value in scraped}
         live = {}
-        for target, samples in _by_box(scraped_s, chain(*rest)).items():
+        for target, samples in self._last_scrapes(scraped_s, now_s).items():
             frame = frame_from(samples, dict(target), now_s)
             self._last[target] = frame, scraped_s[target]
-            if now_s - scraped_s[target] <= STALE_AFTER_S:
-                live[target] = Box(target, frame, max(0.0, now_s - scraped_s[target]))
-        self._remember_silent(seen, down, now_s)
+            live[target] = Box(target, frame, max(0.0, now_s - scraped_s[target]))
+        self._remember_silent([*seen, *scraped], down, now_s)
         self._forget_relabelled(live)
         fleet = self._fleet(live, now_s, NOT_SCRAPED)
         self._knows_the_past |= not fleet.warnings
@@ -77,6 +76,22 @@ class FleetReader:
 
     def failed(self, error: str, now_s: float) -> Fleet:
         return replace(self._fleet({}, now_s, NO_PROMETHEUS), error=error)
+
+    def _last_scrapes(self, scraped_s: Mapping[Target, float], now_s: float) -> dict[Target, list[Sample]]:
+        """The samples of each box that is not stale.
+
+        A series that ended while Prometheus was down passes for a live one for 5 minutes. Only a range gives samples
+        their own times, so this asks for the shortest that holds every last scrape.
+        """
+        ages_s = {target: now_s - time_s for target, time_s in scraped_s.items() if now_s - time_s <= STALE_AFTER_S}
+        window_s = math.ceil(max((0, *ages_s.values()))) + 1
+        found = _by_box(scraped_s, self._prometheus.query(_STATUS, now_s))
+        for selector in self._selectors:
+            recent = self._prometheus.query(f"{selector}[{window_s}s]", now_s)
+            for target, samples in _by_box(scraped_s, recent).items():
+                last_s = max((sample.time_s for sample in samples), default=None)
+                found[target] += (sample for sample in samples if sample.time_s == last_s)
+        return {target: found[target] for target in ages_s}
 
     def _remember_silent(self, seen: list[Sample], down: list[Sample], now_s: float) -> None:
         """Boxes that fell silent before the first read, or that have never answered."""

@@ -35,13 +35,15 @@ def frame_from(samples: Iterable[Sample], target: Labels, time_s: float) -> Fram
         simulated = simulated or series.SIMULATED in labels
         _take(rows[group.row_type].setdefault(tuple(map(own.get, group.keys)), {}), group, each, own, value)
     gpus = [Gpu(int(index), uuid, **row) for (index, uuid), row in rows[Gpu].items() if index and _is_number(index)]
+    # Only a server's info series gives `gpus`. A status without it is left over from a server that has gone.
+    servers = [Server(url, **row) for (url,), row in rows[Server].items() if url and "gpus" in row]
     return Frame(
         iso_time(time_s),
         0,
         time_s,
         Meta(simulated=simulated, **rows[Meta].get((), {})),
         tuple(sorted(gpus, key=lambda gpu: gpu.index)),
-        tuple(Server(url, **row) for (url,), row in sorted(rows[Server].items(), key=str) if url),
+        tuple(sorted(servers, key=lambda server: server.url)),
         System(**rows[System].get((), {})),
         tuple(sorted((_finding(*key, **row) for key, row in rows[Finding].items()), key=worst_first)),
     )

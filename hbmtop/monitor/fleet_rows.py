@@ -24,7 +24,7 @@ class Row:
     server: Server | None  # None for a box with no server, or none that is known
     findings: tuple[Finding, ...]  # the server's own and those of no server, worst first
     status: str  # the server's; else `stale` or `no_server`
-    words: str  # what a filter searches, in lower case
+    words: str  # what a filter searches, in lower case, each with a space on either side
 
     @property
     def key(self) -> tuple[Target, str | None]:
@@ -67,7 +67,7 @@ def _rows(box: Box) -> Iterator[Row]:
         status = server.status if server else "stale" if box.stale else "no_server"
         named = (server.url, server.model or "", server.precision or "") if server else ()
         words = " ".join((*shared, *named, status, *(f"{one.severity} {one.code}" for one in findings)))
-        yield Row(box, instance, server, findings, status, words.lower())
+        yield Row(box, instance, server, findings, status, f" {words.lower()} ")
 
 
 def _worst_first(row: Row) -> tuple[int, float, int, str, str]:
@@ -89,5 +89,6 @@ def matching(rows: Sequence[Row], text: str) -> Sequence[Row]:
     for word in text.lower().split():
         wanted = not word.startswith("-")
         if part := word.removeprefix("-"):
+            part = f" {part} " if "=" in part.strip("=") else part  # rack=r1 is not rack=r10
             rows = [row for row in rows if (part in row.words) == wanted]
     return rows

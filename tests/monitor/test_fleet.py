@@ -1,6 +1,8 @@
 """The reader against made-up answers. tests/test_real_prometheus.py shows that its queries give such answers."""
 
+import re
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +11,7 @@ from hbmtop.monitor.fleet import FleetReader
 from hbmtop.monitor.fleet_api import Sample
 from hbmtop.monitor.fleet_rows import Fleet
 from hbmtop.monitor.fleet_session import BoxUpdate, FleetSession, Visit
+from hbmtop.monitor.frame import Finding
 from tests.fleets import full_frame, samples_of
 
 SAMPLES = samples_of(full_frame())
@@ -19,7 +22,7 @@ class PaperPrometheus:
 
     def __init__(self, *targets):
         self.targets, self.scraped_s, self.now_s, self.error, self.queries = list(targets), 995.0, 1000.0, None, 0
-        self.silent, self.warnings = [], ()
+        self.silent, self.ended, self.warnings = [], [], ()
 
     def now(self):
         if self.error:
@@ -35,11 +38,14 @@ class PaperPrometheus:
             return [Sample(target, at_s, self.scraped_s) for target in self.targets]
         if expression.startswith("last_over_time"):
             return [Sample(target, at_s, 400.0) for target in self.silent]
-        if "hbmtop_server_status" in expression or "hbmtop_.+" in expression:
-            return [
-                Sample(one.labels | target, self.scraped_s, one.value) for target in self.targets for one in SAMPLES
-            ]
-        return []
+        names = re.search(r'hbmtop_[^ "]+|$', expression)[0]
+        return [
+            Sample(one.labels | target, time_s if "[" in expression else at_s, one.value)
+            for target in self.targets
+            for time_s, samples in ((self.scraped_s - 1, self.ended), (self.scraped_s, SAMPLES))
+            for one in samples
+            if re.fullmatch(names, one.labels["__name__"])
+        ]
 
 
 def statuses(fleet):
@@ -70,6 +76,14 @@ def test_the_last_hour_is_asked_for_until_one_answer_is_whole():
     assert [(row.instance, row.box.age_s) for row in reader.read().rows] == [("a", 600)]
     prometheus.silent = [{"instance": "b"}]
     assert statuses(reader.read()) == [("a", "stale")]
+
+
+def test_a_server_and_a_finding_that_ended_while_prometheus_was_down_are_gone():
+    prometheus, frame = PaperPrometheus({"instance": "a"}), full_frame()
+    before = replace(frame, servers=(replace(frame.servers[0], url="http://old"),), findings=(Finding("xid", "info"),))
+    prometheus.ended = samples_of(before)
+    (row,) = FleetReader(prometheus).read().rows
+    assert (row.server.url, [one.code for one in row.findings]) == (frame.servers[0].url, ["thermal"])
 
 
 def test_samples_that_prometheus_still_serves_are_stale_when_old():

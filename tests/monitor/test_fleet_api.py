@@ -44,7 +44,7 @@ def test_credentials_reach_prometheus_and_no_message(login, env, header):
 
 def test_two_kinds_of_credentials_are_refused():
     with pytest.raises(UsageError, match="Keep one"):
-        connect("127.0.0.1:1", {TOKEN: "a", USER: "b"})
+        connect("prometheus.invalid", {TOKEN: "a", USER: "b"})
 
 
 def test_prometheuss_own_words_for_an_error_are_shown():
