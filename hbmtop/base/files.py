@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from hbmtop.base import limits
-from hbmtop.base.errors import HbmtopError
+from hbmtop.base.errors import HbmtopError, UsageError
 
 _SPREADSHEET_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -99,6 +99,8 @@ def already_exists(path: Path) -> HbmtopError:
 
 def check_writable(path: Path, *, overwrite: bool) -> None:
     """Fail now, not after a long run, if `path` could not be written."""
+    if str(path) == "-":
+        raise UsageError("This is written to a file, not to `-`.", "Name a file, or /dev/stdout.")
     try:
         existed = path.exists()
         if existed and not overwrite and path.is_file():

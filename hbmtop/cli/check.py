@@ -3,9 +3,8 @@
 from typing import Annotated
 
 from hbmtop.base.errors import UsageError
-from hbmtop.cli import options
 from hbmtop.cli.flags import Exit, Option
-from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.cli.sources import Watched, open_monitor, refuse_wrong_flags
 from hbmtop.collectors.nvml import NO_ANSWER
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.monitor import Monitor
@@ -19,9 +18,7 @@ _LONGEST_S = 30.0
 
 
 def command(
-    url: options.Url = None,
-    mock: options.Mock = False,
-    scenario: options.Scenario = None,
+    watched: Watched,
     duration: Annotated[
         float | None,
         Option(
@@ -30,30 +27,11 @@ def command(
         ),
     ] = None,
     json: Annotated[bool, Option("--json", help="Print the last frame as JSON, with exit_status.")] = False,
-    model: options.ModelOpt = None,
-    precision: options.PrecisionOpt = None,
-    gpus: options.GpusOpt = None,
-    accelerator: options.AcceleratorOpt = None,
-    tp: options.TpOpt = None,
-    baseline: options.BaselineOpt = None,
-    no_gpm: options.NoGpm = False,
 ) -> None:
     """Say whether this box is healthy. Exits 0, 1 (warning), 2 (critical) or 3 (cannot tell)."""
     if duration is not None and not 1 <= duration <= 3600:
         raise UsageError(f"--duration cannot be {duration:g}.", "Give seconds from 1 to 3600.")
-    with open_monitor(
-        url=url,
-        mock=mock,
-        scenario=scenario,
-        model=model,
-        precision=precision,
-        gpus=gpus,
-        accelerator=accelerator,
-        tp=tp,
-        baseline=baseline,
-        gpm=not no_gpm,
-        settled=True,
-    ) as monitor:
+    with open_monitor(watched, settled=True) as monitor:
         frame = _sample(monitor, duration)
         result = outcome(frame, monitor.judge.suspected)
     print(json_line(frame, exit_status=result.exit_status) if json else render(frame, result))

@@ -7,7 +7,7 @@ from hbmtop.base.text import say
 from hbmtop.cli import options
 from hbmtop.cli.flags import Option
 from hbmtop.cli.live import check_recordable, open_recorder, running
-from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.cli.sources import Watched, open_monitor, refuse_wrong_flags
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.session import Session
 from hbmtop.outputs.exporter import DEFAULT_ADDRESS, Exporter, parse_address
@@ -15,50 +15,26 @@ from hbmtop.outputs.verdict import sentence
 
 
 def command(
+    watched: Watched,
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="Where to serve /metrics; 0.0.0.0:PORT for every interface.")
     ] = DEFAULT_ADDRESS,
-    url: options.Url = None,
-    mock: options.Mock = False,
-    scenario: options.Scenario = None,
     record: options.Record = None,
     overwrite: options.Overwrite = False,
     rotate: options.Rotate = False,
     interval: options.Interval = 1.0,
     duration: options.Duration = None,
-    model: options.ModelOpt = None,
-    precision: options.PrecisionOpt = None,
-    gpus: options.GpusOpt = None,
-    accelerator: options.AcceleratorOpt = None,
-    tp: options.TpOpt = None,
-    baseline: options.BaselineOpt = None,
-    no_gpm: options.NoGpm = False,
 ) -> None:
     """Serve what watch shows to Prometheus."""
     address = parse_address(listen)
     check_recordable(record, overwrite, rotate)
-    with (
-        open_monitor(
-            url=url,
-            mock=mock,
-            scenario=scenario,
-            model=model,
-            precision=precision,
-            gpus=gpus,
-            accelerator=accelerator,
-            tp=tp,
-            baseline=baseline,
-            interval_s=interval,
-            gpm=not no_gpm,
-        ) as monitor,
-        Exporter(*address) as exporter,
-    ):
+    with open_monitor(watched, interval_s=interval) as monitor, Exporter(*address) as exporter:
         # Unlike watch, it goes on with no driver and no server: at boot both may come later.
         session = Session(monitor, duration_s=duration)
         refuse_wrong_flags(session.first_frame())
         session.recorder = open_recorder(record, overwrite, rotate)
         with running(session):
-            say(f"Serving {'SIMULATED readings' if mock else 'readings'} at {exporter.url}")
+            say(f"Serving {'SIMULATED readings' if watched.mock else 'readings'} at {exporter.url}")
             _publish(session, exporter)
 
 

@@ -1,4 +1,4 @@
-"""A command is a function whose annotations declare its flags. This hands them to argparse.
+"""A command is a function whose annotations declare its flags, singly or as a dataclass. This hands them to argparse.
 
 Typer reads such functions too, but costs 13 MiB and more time than the rest of `hbmtop --once` (docs/performance.md).
 """
@@ -6,6 +6,7 @@ Typer reads such functions too, but costs 13 MiB and more time than the rest of 
 import argparse
 import inspect
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
@@ -50,14 +51,24 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**settings)
         self.rest: str | None = None  # the parameter that takes the words after --
         self.flags: list[str] = []
+        self._groups: dict[str, Any] = {}
 
     def error(self, message: str) -> NoReturn:
         message = message.removeprefix("argument ").rstrip(".")
+        if message.endswith("expected one argument"):
+            message += f"; write one that starts with - as {message.partition(':')[0].rpartition('/')[2]}=VALUE"
         raise UsageError(f"{message[:1].upper()}{message[1:]}.", f"See: {self.prog} --help")
 
     def add_command(self, command: Callable[..., None]) -> None:
         self.description = inspect.getdoc(command)
-        for name, parameter in inspect.signature(command).parameters.items():
+        self._add_parameters(command)
+
+    def _add_parameters(self, function: Any) -> None:
+        for name, parameter in inspect.signature(function).parameters.items():
+            if is_dataclass(parameter.annotation):
+                self._groups[name] = parameter.annotation
+                self._add_parameters(parameter.annotation)
+                continue
             kind, flag = get_args(parameter.annotation)
             if get_origin(kind) is UnionType:
                 (kind,) = set(get_args(kind)) - {NoneType}
@@ -92,7 +103,10 @@ class Parser(argparse.ArgumentParser):
         known, unknown = parse(arguments)
         if unknown:
             self._refuse(unknown[0])
-        return vars(known) | rest
+        values = vars(known) | rest
+        for name, group in self._groups.items():
+            values[name] = group(**{each.name: values.pop(each.name) for each in fields(group)})
+        return values
 
     def _refuse(self, word: str) -> NoReturn:
         from difflib import get_close_matches

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 from hbmtop import __version__
 from hbmtop.base.errors import HbmtopError, UsageError
@@ -59,6 +60,18 @@ def _own_flags(arguments: list[str]) -> None:
     print(shtab.complete(parser, shell or (usual if usual in shells else "bash")))
 
 
+def _watch_values(arguments: list[str]) -> dict[str, Any]:
+    try:
+        return command_parser("watch").values(arguments)
+    except UsageError:
+        late = next((word for word in arguments if word in COMMANDS), None)
+        if late is None:
+            raise
+    error = UsageError(f"The command {late} comes before its flags.", f"Write: hbmtop {late} FLAGS")
+    error.exit_status = _CANNOT_TELL if late == "check" else error.exit_status
+    raise error
+
+
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "watch"
     if name.partition("=")[0] in _OWN_FLAGS:
@@ -66,7 +79,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name in COMMANDS:
         _command(name)(**command_parser(name).values(arguments[1:]))
     elif name.startswith("-"):
-        _dispatch(["watch", *arguments])
+        _command("watch")(**_watch_values(arguments))
     else:
         raise UsageError(f"There is no command {without_secrets(name)!r}.", f"The commands are {', '.join(COMMANDS)}.")
 

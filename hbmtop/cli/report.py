@@ -75,8 +75,6 @@ def _require_extra() -> None:
 def _check_apart(recordings: Sequence[Path], targets: Sequence[Path]) -> None:
     taken = {os.path.realpath(path) for path in recordings}
     for target in targets:
-        if str(target) == "-":
-            raise UsageError("A report is written to a file, not to `-`.", "Name a file, or /dev/stdout.")
         if os.path.realpath(target) in taken:
             raise UsageError(f"{target} is named twice, so one file would replace the other.", "Choose another name.")
         taken.add(os.path.realpath(target))

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hbmtop.base.errors import HbmtopError, UsageError
+from hbmtop.cli import options
 from hbmtop.cli.flags import Exit
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.monitor.frame import Finding, Frame
@@ -20,6 +21,22 @@ from hbmtop.workloads import leftovers
 if TYPE_CHECKING:
     from hbmtop.mock.box import MockBox
     from hbmtop.monitor.baseline import Baseline
+
+
+@dataclass(frozen=True, slots=True)
+class Watched:
+    """The flags that watch, check and export share."""
+
+    url: options.Url = None
+    mock: options.Mock = False
+    scenario: options.Scenario = None
+    model: options.ModelOpt = None
+    precision: options.PrecisionOpt = None
+    gpus: options.GpusOpt = None
+    accelerator: options.AcceleratorOpt = None
+    tp: options.TpOpt = None
+    baseline: options.BaselineOpt = None
+    no_gpm: options.NoGpm = False
 
 
 def parse_gpus(text: str) -> tuple[int, ...]:
@@ -83,27 +100,14 @@ def _open_mock(scenario: str | None, real_servers: bool, virtual: bool) -> "Mock
 
 
 @contextmanager
-def open_monitor(
-    *,
-    url: Sequence[str] | None = None,
-    mock: bool = False,
-    scenario: str | None = None,
-    model: Sequence[str] | None = None,
-    precision: Sequence[str] | None = None,
-    gpus: Sequence[str] | None = None,
-    accelerator: Sequence[str] | None = None,
-    tp: Sequence[int] | None = None,
-    baseline: Path | None = None,
-    interval_s: float = 1.0,
-    gpm: bool = True,
-    settled: bool = False,
-) -> Iterator[Monitor]:
+def open_monitor(watched: Watched, *, interval_s: float = 1.0, settled: bool = False) -> Iterator[Monitor]:
     """With `settled`, the mock box is played to where its scenario shows, for a look of a few seconds."""
+    url, mock, scenario = watched.url, watched.mock, watched.scenario
     if scenario not in (None, "list") and not mock:
         raise UsageError("--scenario is for the simulated box.", "Add --mock.")
-    given = {"model": model, "precision": precision, "gpus": gpus, "accelerator": accelerator, "tp": tp}
+    given = {name: getattr(watched, name) for name in ("model", "precision", "gpus", "accelerator", "tp")}
     targets = _targets(url or (), given)
-    saved = _read_baseline(baseline) if baseline else None
+    saved = _read_baseline(watched.baseline) if watched.baseline else None
     with ExitStack() as stack:
         box = stack.enter_context(_open_mock(scenario, bool(url), settled)) if mock or scenario else None
         monitor = Monitor(
@@ -112,7 +116,7 @@ def open_monitor(
             discover=not url,
             interval_s=interval_s,
             baseline=saved,
-            gpm=gpm,
+            gpm=not watched.no_gpm,
             for_found=targets[0],
         )
         stack.callback(monitor.close)

@@ -6,7 +6,7 @@ from hbmtop.base.errors import HbmtopError, UsageError
 from hbmtop.cli import options
 from hbmtop.cli.flags import Option
 from hbmtop.cli.live import View, check_recordable, open_recorder, show
-from hbmtop.cli.sources import open_monitor, refuse_wrong_flags
+from hbmtop.cli.sources import Watched, open_monitor, refuse_wrong_flags
 from hbmtop.collectors.nvml import NO_ANSWER
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.session import Session
@@ -15,9 +15,7 @@ _TRY_MOCK = "Pass --url for a server elsewhere, or try the simulated box: hbmtop
 
 
 def command(
-    url: options.Url = None,
-    mock: options.Mock = False,
-    scenario: options.Scenario = None,
+    watched: Watched,
     record: options.Record = None,
     overwrite: options.Overwrite = False,
     rotate: options.Rotate = False,
@@ -27,13 +25,6 @@ def command(
     plain: options.Plain = False,
     json: options.Json = False,
     ascii: options.Ascii = False,
-    model: options.ModelOpt = None,
-    precision: options.PrecisionOpt = None,
-    gpus: options.GpusOpt = None,
-    accelerator: options.AcceleratorOpt = None,
-    tp: options.TpOpt = None,
-    baseline: options.BaselineOpt = None,
-    no_gpm: options.NoGpm = False,
     prometheus: Annotated[
         str | None, Option(metavar="URL", help="Watch a fleet, through the Prometheus that scrapes it.")
     ] = None,
@@ -44,7 +35,7 @@ def command(
     """Watch GPUs and vLLM servers beside what they should deliver."""
     view = View.choose(plain or (once and not json), json, ascii)
     if prometheus is not None:
-        if any((url, mock, scenario, record, rotate, model, precision, gpus, accelerator, tp, baseline, no_gpm)):
+        if watched != Watched() or record or rotate:
             raise UsageError("--prometheus takes no flag that describes or records one box.", "Give those to export.")
         from hbmtop.cli.fleet import watch_fleet
 
@@ -53,20 +44,7 @@ def command(
     if filter is not None:
         raise UsageError("--filter is for the fleet view.", "Add --prometheus URL.")
     check_recordable(record, overwrite, rotate)
-    with open_monitor(
-        url=url,
-        mock=mock,
-        scenario=scenario,
-        model=model,
-        precision=precision,
-        gpus=gpus,
-        accelerator=accelerator,
-        tp=tp,
-        baseline=baseline,
-        interval_s=interval or 1.0,
-        gpm=not no_gpm,
-        settled=once,
-    ) as monitor:
+    with open_monitor(watched, interval_s=interval or 1.0, settled=once) as monitor:
         session = Session(monitor, duration_s=duration, once=once)
         frame = session.first_frame()
         refuse_wrong_flags(frame)

@@ -106,6 +106,11 @@ def test_a_server_that_is_down_is_a_frame_that_says_why(command, closed_port):
         ("--mock --record /no/such/folder/r.csv", 1, "Cannot write"),
         ("--mock --baseline /no/such.json", 1, "Cannot read"),
         ("--filter x", 2, "--prometheus"),
+        ("--prometheus box:1 --filter -slow", 2, "as --filter=VALUE"),
+        ("--prometheus box:1 --no-gpm", 2, "Give those to export"),
+        ("--mock --once --record -", 2, "not to `-`"),
+        ("--batch 4 run", 2, "hbmtop run FLAGS"),
+        ("--mock check", 3, "hbmtop check FLAGS"),
         ("check --nonsense", 3, "no flag"),
     ],
 )
