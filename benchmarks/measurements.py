@@ -23,6 +23,7 @@ class Run:
     tokens_per_s: float
     rival_tokens_per_s: float | None  # aiconfigurator's answer
     slow: bool  # real, but from a stack far below its peers
+    tpot_ms: float | None = None
 
     @property
     def is_nvidia(self) -> bool:
@@ -73,6 +74,7 @@ def read_runs(folder: Path) -> list[Run]:
             float(row["measured_tokens_per_s"]),
             _number(row["aiconfigurator_tokens_per_s"]),
             "slow:" in row["note"],
+            _number(row["measured_tpot_ms"]),
         )
         for row, setup, load in _cases(folder / "throughput.csv")
         if "suspect:" not in row["note"]

@@ -7,7 +7,7 @@ from hbmtop.base import limits
 from hbmtop.predictor.memory import memory_plan, starts_for
 from hbmtop.predictor.planning import first_true, smallest_pp, valid_tps
 from hbmtop.predictor.rates import GPUS_A_BOX
-from hbmtop.predictor.setup import Load, Setup, scheduler_limits
+from hbmtop.predictor.setup import Load, Setup, scheduler_limits, schedulers
 from hbmtop.predictor.throughput import Prediction, predict
 
 
@@ -54,11 +54,25 @@ def usual_precisions(setup: Setup) -> list[str]:
 
 
 def _splits(setup: Setup, count: int, load: Load) -> Iterator[Setup]:
-    """Every TP within a box, and pipeline stages where the widest is not enough."""
-    for tp in valid_tps(setup, min(count, GPUS_A_BOX)):
-        yield (widest := replace(setup, tp=tp))
-    if not starts_for(widest, memory_plan(widest), load) and (pp := smallest_pp(widest, count // widest.tp, load)):
-        yield replace(widest, pp=pp)
+    """Every TP within a box. Where none is enough, pipeline stages at the widest TP that leaves devices for them."""
+    splits = [replace(setup, tp=tp) for tp in valid_tps(setup, min(count, GPUS_A_BOX))]
+    yield from splits
+    if any(starts_for(split, memory_plan(split), load) for split in splits):
+        return
+    for split in reversed(splits):
+        if pp := smallest_pp(split, count // split.tp, load):
+            yield replace(split, pp=pp)
+            return
+
+
+def fewest_devices(setup: Setup, load: Load) -> int | None:
+    """The smallest count at which some split starts. Past one box it grows by stages of the widest TP."""
+    splits = [replace(setup, tp=tp) for tp in valid_tps(setup, GPUS_A_BOX)]
+    in_a_box = [split.tp * pp for split in splits if (pp := smallest_pp(split, GPUS_A_BOX // split.tp, load))]
+    if in_a_box:
+        return min(in_a_box)
+    pp = smallest_pp(splits[-1], limits.DEVICES, load)
+    return pp and pp * splits[-1].tp
 
 
 def _fill(setup: Setup, count: int, load: Load, tpot_ms: float | None) -> Layout:
@@ -68,7 +82,7 @@ def _fill(setup: Setup, count: int, load: Load, tpot_ms: float | None) -> Layout
     alone, replicas = at(1), count // setup.devices
     if not alone.fits:
         return Layout(setup, replicas, None, 0, alone)
-    seqs = scheduler_limits(setup)[0] * setup.pp
+    seqs = scheduler_limits(setup)[0] * schedulers(setup)
     users, limit = (alone.max_requests, "kv") if alone.max_requests <= seqs else (seqs, "scheduler")
     users = min(users, limits.BATCH)
     if tpot_ms and (too_many := first_true(range(1, users + 1), lambda some: (at(some).tpot_ms or 0) > tpot_ms)):

@@ -148,6 +148,15 @@ def starts_for(setup: Setup, plan: MemoryPlan, load: Load) -> bool:
     return load.input_len + load.output_len <= longest_request(setup, plan)
 
 
+def obstacle_for(setup: Setup, plan: MemoryPlan, load: Load) -> str | None:
+    """Why `starts_for` is false: the length to hold is this load's, unless --max-model-len is set."""
+    if not plan.kv_capacity_tokens:
+        return plan.reason
+    length = setup.max_model_len or math.ceil(load.input_len + load.output_len)
+    whose = ", the --max-model-len" if setup.max_model_len else ""
+    return f"The KV pool holds {plan.kv_capacity_tokens:,} tokens, too few for one request of {length:,}{whose}."
+
+
 def devices_needed(setup: Setup, plan: MemoryPlan, kv_tokens: float) -> int:
     """The fewest devices whose memory could hold the weights and this much KV cache, with nothing reserved."""
     needed = plan.weights_bytes - plan.offloaded_bytes_per_gpu * setup.devices + kv_tokens * plan.kv_bytes_per_token

@@ -14,7 +14,8 @@ from hbmtop.predictor.shapes import Model
 __all__ = ["Model", "config_of", "find_model", "is_own_checkpoint", "model_from_config", "model_names"]
 
 # Words of a hub id that change neither the shape nor the precision.
-_SAME_SHAPE = frozenset(("meta", "hf", "chat", "instruct", "base", "quantized", "dynamic"))
+_TUNINGS = frozenset(("chat", "instruct", "base"))
+_SAME_SHAPE = _TUNINGS | {"meta", "hf", "quantized", "dynamic"}
 _WEIGHT_ONLY = frozenset(("gptq", "awq", "w8a16"))
 _ALIASES = {
     "mistral-7b": "mistral-7b-v0.3",
@@ -79,8 +80,12 @@ def find_model(name: str) -> Model | None:
         return None
     preset = _preset(found)
     precision = precisions.pop() if precisions else preset.precision
-    if "/" in text and text.lower() != str(preset.hub_id).lower():
-        preset = replace(preset, hub_id=text, gated=text.lower().startswith("meta-llama/"))
+    # Another repository or another tuning has the preset's shape, but none of its weights.
+    own_id = str(preset.hub_id).lower()
+    if "/" in text and text.lower() != own_id:
+        preset = replace(preset, hub_id=text, checkpoints=(), gated=text.lower().startswith("meta-llama/"))
+    elif not _TUNINGS.intersection(words) <= set(own_id.split("-")):
+        preset = replace(preset, hub_id=None, checkpoints=(), gated=False)
     if precision is None or precision == preset.precision:
         return preset
     hub_id = text if "/" in text else dict(preset.checkpoints).get(precision)

@@ -2,14 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from hbmtop.base import limits
 from hbmtop.base.units import GIB
 from hbmtop.predictor.memory import longest_request, memory_plan, starts_for
 from hbmtop.predictor.precisions import PRECISIONS
-from hbmtop.predictor.setup import Load, Setup, tp_divides
+from hbmtop.predictor.setup import Load, Setup, flag, tp_divides
 
 _HIGH_UTILIZATION = 0.95
 
@@ -52,25 +53,32 @@ def smallest_layout(setup: Setup, load: Load, *, choose_pp: bool) -> tuple[int, 
 def changes_that_fit(setup: Setup, most_gpus: int, load: Load | None = None) -> list[str]:
     """Single changes that each let the server start, as sentences with the flags, mildest first."""
     changes = []
-    plan = memory_plan(setup)
-    longest = longest_request(setup, plan)
+    longest = longest_request(setup, memory_plan(setup))
     if longest >= (load.input_len + load.output_len if load else 256):
         changes.append(f"--max-model-len {longest} fits.")
     elif longest >= 256:
         changes.append(f"Requests of up to {longest:,} tokens fit, with --max-model-len {longest}.")
-    if _fits(replace(setup, gpu_memory_utilization=_HIGH_UTILIZATION), load):
-        changes.append(f"--gpu-memory-utilization {_HIGH_UTILIZATION} fits.")
-    if setup.kv_value_bytes > 1 and _fits(replace(setup, kv_dtype="fp8"), load):
-        changes.append("--kv-dtype fp8 fits.")
-    if tp := smallest_tp(setup, most_gpus // setup.pp, load):
-        changes.append(f"--tp {tp} fits.")
-    for name in ("fp8", "int4"):
-        smaller = PRECISIONS[name].weight_bytes < PRECISIONS[setup.precision].weight_bytes
-        if smaller and _fits(replace(setup, precision=name), load):
-            changes.append(f"--precision {name} fits.")
-    if setup.accelerator.family == "unmeasured" or not setup.accelerator.is_rated:
-        return changes  # vLLM offloads from GPUs only
-    sizes = range(1, min(limits.OFFLOAD_GIB, math.ceil(plan.weights_bytes / setup.devices / GIB)) + 1)
-    if offload := first_true(sizes, lambda size: _fits(replace(setup, cpu_offload_gb=size), load)):
-        changes.append(f"--cpu-offload-gb {offload} fits, but is slow.")
+    for field, value in _changes_to_try(setup, most_gpus, load):
+        changed = replace(setup, **{field: value})
+        if _fits(changed, load):
+            shorter = ""
+            if load and not _fits(changed):
+                shorter = f" with --max-model-len {math.ceil(load.input_len + load.output_len)}"
+            changes.append(f"{flag(field)} {value} fits{shorter}{', but is slow' * (field == 'cpu_offload_gb')}.")
     return changes
+
+
+def _changes_to_try(setup: Setup, most_gpus: int, load: Load | None) -> Iterator[tuple[str, Any]]:
+    yield "gpu_memory_utilization", _HIGH_UTILIZATION
+    if setup.kv_value_bytes > 1:
+        yield "kv_dtype", "fp8"
+    if tp := smallest_tp(setup, most_gpus // setup.pp, load):
+        yield "tp", tp
+    for name in ("fp8", "int4"):
+        if PRECISIONS[name].weight_bytes < PRECISIONS[setup.precision].weight_bytes:
+            yield "precision", name
+    if setup.accelerator.family == "unmeasured" or not setup.accelerator.is_rated:
+        return  # vLLM offloads from GPUs only
+    sizes = range(1, min(limits.OFFLOAD_GIB, math.ceil(memory_plan(setup).weights_bytes / setup.devices / GIB)) + 1)
+    if offload := first_true(sizes, lambda size: _fits(replace(setup, cpu_offload_gb=size), load)):
+        yield "cpu_offload_gb", offload

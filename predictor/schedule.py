@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from hbmtop.predictor.pairs import larger, smaller
-from hbmtop.predictor.setup import Load, Setup, scheduler_limits
+from hbmtop.predictor.setup import Load, Setup, scheduler_limits, schedulers
 from hbmtop.predictor.step import StepModel, Work
 
 USUAL_ACCEPTANCE = 0.5  # assumed, with a warning, where none is given
@@ -67,10 +67,10 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
     most_seqs, budget = scheduler_limits(setup)
     own_steps = steps_to_decode(setup, load)
     if load.mode == "static":
-        waves, limit = _waves(steps, load, most_seqs * setup.pp)
+        waves, limit = _waves(steps, load, most_seqs * schedulers(setup))
         requests, running = load.batch, load.batch / waves
     else:
-        running, limit = admitted(steps, load, steps.plan.kv_capacity_tokens, most_seqs * setup.pp)
+        running, limit = admitted(steps, load, steps.plan.kv_capacity_tokens, most_seqs * schedulers(setup))
         requests, waves = running, 1
     # Under PP each stage works on its own micro-batch. Under one request, the engine is idle part of the time.
     share = larger(1.0, requests / smaller(setup.pp, larger(1.0, running)))
@@ -109,7 +109,7 @@ def cycle(steps: StepModel, load: Load) -> Cycle:
 def roof_of(steps: StepModel, load: Load) -> tuple[float, str]:
     """Tokens/s of the best schedule, and its bound: all free memory is pool, and prompts hide behind weight reads."""
     setup, context = steps.setup, mean_context(load)
-    most_seqs = setup.max_num_seqs * setup.pp if setup.max_num_seqs else math.inf
+    most_seqs = setup.max_num_seqs * schedulers(setup) if setup.max_num_seqs else math.inf
     running, _ = admitted(steps, load, steps.plan.kv_ceiling_tokens, most_seqs)
     share = larger(1.0, running / setup.pp)
     count = steps_to_decode(setup, load) + 1

@@ -162,6 +162,16 @@ def scheduler_limits(setup: Setup) -> tuple[int, int]:
     return setup.max_num_seqs or seqs, setup.max_num_batched_tokens or tokens
 
 
+def schedulers(setup: Setup) -> int:
+    """How many times max_num_seqs may run at once.
+
+    vLLM's one scheduler counts the requests of all stages (v1/core/sched/scheduler.py). Its old engine had a scheduler
+    for each stage, and TensorRT-LLM's limit is for each micro-batch.
+    """
+    old_vllm = setup.engine == "vllm" and version_number(setup.engine_version) < V1_ENGINE
+    return setup.pp if old_vllm or setup.engine in ("trtllm", "nim") else 1
+
+
 _PLAIN_FIELDS = tuple(field.name for field in fields(Setup) if field.name not in ("model", "accelerator"))
 _BULKY_KEYS = ("quantization_config", "compression_config", "id2label", "label2id", "vision_config", "audio_config")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hbmtop.base.errors import UsageError
 from hbmtop.predictor.caveats import caveats
-from hbmtop.predictor.memory import devices_needed, longest_request, starts_for
+from hbmtop.predictor.memory import devices_needed, longest_request, obstacle_for, starts_for
 from hbmtop.predictor.pairs import larger, smaller
 from hbmtop.predictor.ranges import expected_range
 from hbmtop.predictor.schedule import Cycle, cycle, mean_context, roof_of, steps_to_decode
@@ -79,7 +79,7 @@ def predict_with(steps: StepModel, load: Load) -> Prediction:
         kv_capacity_tokens=plan.kv_capacity_tokens,
         max_requests=int(plan.kv_capacity_tokens // request_tokens),
         warnings=warnings,
-        reason=None if fits else plan.reason,
+        reason=None if fits else obstacle_for(setup, plan, load),
         kv_capacity_low_tokens=plan.kv_capacity_low_tokens,
         kv_capacity_high_tokens=plan.kv_capacity_high_tokens,
         largest_max_model_len=longest,
@@ -104,6 +104,11 @@ def _speeds(steps: StepModel, load: Load) -> dict[str, Any]:
         "extrapolated": spread.extrapolated,
         "unmeasured": spread.unmeasured,
     }
+
+
+def decoding_ms(setup: Setup, load: Load) -> float:
+    """The part of `tpot_ms` that is not other requests' prompts. For a load with more than one token out."""
+    return cycle(step_model(setup), load).decode_step_s * steps_to_decode(setup, load) / (load.output_len - 1) * 1e3
 
 
 def _latencies_s(steps: StepModel, load: Load, served: Cycle) -> tuple[float, float | None]:

@@ -80,7 +80,7 @@ def choose_weights(model: Model, typed: str, precision: str, checkpoints: Mappin
         return Weights(own, ("--quantization", "fp8"), model.precision)  # vLLM quantizes them as it loads
     dummy = f", or {_DUMMY}" if precision in _DUMMY_PRECISIONS else ""
     raise UsageError(
-        f"{precision} needs its own checkpoint, and hbmtop knows none for {model.name}.",
+        f"{precision} needs its own checkpoint, and hbmtop knows none for {typed}.",
         f"Name one with --checkpoint {precision}=PATH_OR_ID{dummy}.",
     )
 

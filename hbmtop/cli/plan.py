@@ -47,6 +47,8 @@ def command(
     setups = [case.setup for case in asked]
     if precision is None:
         setups = [replace(setup, precision=name) for setup in setups for name in usual_precisions(setup)]
+    if any(setup.kv_dtype == "fp32" != setup.precision for setup in setups):
+        raise UsageError("vLLM has an fp32 KV cache only beside fp32 weights.", "Leave out --kv-dtype.")
     load = Load(1, math.ceil(asked[0].load.input_len), math.ceil(asked[0].load.output_len))
     layouts = rank_layouts(list(dict.fromkeys(setups)), count, load, tpot_ms)
     plan = Plan(lists.get("model", [DEFAULT_MODEL])[0], count, load, tpot_ms, layouts, asked[0].notes)

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -140,14 +141,29 @@ def _pointed(table: Table, cell: str) -> str:
         return cell
 
 
+def _kept_columns(table: Table, as_json: bool) -> dict[int, str]:
+    """Headings in the output, by place. A file with every result column is an earlier answer, whose results go."""
+    times = Counter(table.columns)
+    answered = all(name in times for name in ADDED_COLUMNS)
+    kept, taken = {}, set(times)
+    for place, (heading, name) in enumerate(zip(table.header, table.columns, strict=True)):
+        if name not in ADDED_COLUMNS and not (as_json and times[name] > 1):  # an object has each key once
+            kept[place] = heading
+        elif times[name] > 1 or not answered:
+            free = f"given_{name}"
+            while free in taken:
+                free += f"_{place + 1}"
+            taken.add(free)
+            kept[place] = free
+    return kept
+
+
 def write_answers(table: Table, defaults: Mapping[str, Any], out: IO[str], *, as_json: bool) -> list[str]:
     """Print each row with its results, and return the summary for standard error."""
-    # The results of an earlier run are replaced.
-    kept = [place for place, name in enumerate(table.columns) if name not in ADDED_COLUMNS]
-    header = [table.header[place] for place in kept]
+    kept = _kept_columns(table, as_json)
     writer, scores = csv.writer(out, lineterminator="\n"), Scores(table)
     if not as_json:
-        writer.writerow([*map(_text_cell, header), *ADDED_COLUMNS])
+        writer.writerow([*map(_text_cell, kept.values()), *ADDED_COLUMNS])
     for answer in answers(table, defaults):
         cells = _given_cells(table, answer.row)
         results = dict.fromkeys(RESULT_KEYS)
@@ -155,15 +171,22 @@ def write_answers(table: Table, defaults: Mapping[str, Any], out: IO[str], *, as
             results = result_values(answer.case, answer.prediction)
         results["error"] = answer.error
         if as_json:
-            out.write(json.dumps({table.header[place]: cells[place] for place in kept} | results) + "\n")
+            out.write(json.dumps({name: cells[place] for place, name in kept.items()} | results) + "\n")
         else:
             writer.writerow([*(_text_cell(cells[place]) for place in kept), *map(_result_cell, results.values())])
         scores.add(answer.row, answer.case, answer.prediction, answer.error)
-    return [*_columns_read(table, [table.columns[place] for place in kept], defaults), *scores.lines()]
+    return [*_columns_read(table, kept, defaults), *_columns_changed(table, kept), *scores.lines()]
 
 
-def _columns_read(table: Table, columns: list[str], defaults: Mapping[str, Any]) -> list[str]:
+def _columns_changed(table: Table, kept: Mapping[int, str]) -> list[str]:
+    renamed = [name[:40] for place, name in kept.items() if name != table.header[place]]
+    lines = [f"Kept under a new name, as the old one is taken: {', '.join(renamed[:30])}."] if renamed else []
+    return [*lines, "The results of an earlier predict are replaced."] if len(kept) < len(table.columns) else lines
+
+
+def _columns_read(table: Table, kept: Mapping[int, str], defaults: Mapping[str, Any]) -> list[str]:
     """A misspelt column would take its default without a word."""
+    columns = [table.columns[place] for place, name in kept.items() if name == table.header[place]]
     others = [name[:40] for name in columns if name and name not in INPUTS and not name.startswith("measured_")]
     lines = [f"Inputs read from {table.path}: {', '.join(name for name in columns if name in INPUTS)}."]
     if absent := [name for name in _USUAL_COLUMNS if name not in columns and name not in defaults]:

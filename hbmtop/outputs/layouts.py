@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hbmtop.base import limits
 from hbmtop.base.errors import UsageError
 from hbmtop.base.units import DASH, count, number, rate
 from hbmtop.outputs.grid import grid
-from hbmtop.outputs.prediction import SCHEMA, labelled, warning_lines
-from hbmtop.predictor.layouts import Layout, too_close
+from hbmtop.outputs.prediction import SCHEMA, labelled, prefill_lines, warning_lines
+from hbmtop.predictor.layouts import Layout, fewest_devices, too_close
 from hbmtop.predictor.memory import longest_request, memory_plan
-from hbmtop.predictor.planning import changes_that_fit, smallest_pp, smallest_tp, valid_tps
+from hbmtop.predictor.planning import changes_that_fit
 from hbmtop.predictor.precisions import CACHE_DTYPES
-from hbmtop.predictor.rates import GPUS_A_BOX
-from hbmtop.predictor.setup import Load, Setup
+from hbmtop.predictor.setup import Load, Setup, scheduler_limits, schedulers
 from hbmtop.predictor.throughput import NEEDS_SHORTER
 from hbmtop.workloads.weights import DTYPES, choose_weights
 
 _CHECKPOINT = "CHECKPOINT"
+_RUN_CACHES = ("fp16", "bf16", "fp8")  # those that hbmtop run starts a server with
+_SERVE_URL = "http://127.0.0.1:8000"  # vLLM's default port
 _LIMITS = {"kv": "KV", "scheduler": "scheduler", "latency": "latency"}
 _MISFITS_NAMED = 12
 
@@ -60,10 +60,14 @@ def _words(flags: dict[str, Any]) -> list[str]:
     return [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
 
 
-def _engine_flags(setup: Setup) -> dict[str, Any]:
+def _engine_flags(layout: Layout) -> dict[str, Any]:
+    setup = layout.setup
+    seqs = -(-layout.users_each // schedulers(setup))
     return {
         "pipeline-parallel-size": setup.pp > 1 and setup.pp,
         "gpu-memory-utilization": setup.gpu_memory_utilization,
+        "max-num-seqs": seqs,
+        "max-num-batched-tokens": seqs > scheduler_limits(setup)[1] and seqs,  # vLLM refuses fewer than requests
     }
 
 
@@ -72,36 +76,41 @@ def _served_apart(layout: Layout) -> bool:
     return layout.replicas > 1 and bool(layout.setup.model.experts)
 
 
+def _checks_by_url(setup: Setup) -> bool:
+    return setup.kv_dtype in CACHE_DTYPES and setup.kv_dtype not in _RUN_CACHES
+
+
 def serve_line(plan: Plan, layout: Layout) -> str:
     setup = layout.setup
     name, flags = _weights(plan, setup)
     chosen = {
         "tensor-parallel-size": setup.tp,
         "data-parallel-size": layout.replicas > 1 and not _served_apart(layout) and layout.replicas,
-        **_engine_flags(setup),
         "kv-cache-dtype": CACHE_DTYPES.get(str(setup.kv_dtype)),
         "max-model-len": _safe_length(layout, plan.load),
-        "max-num-seqs": -(-layout.users_each // setup.pp),
+        **_engine_flags(layout),
     }
     return shlex.join(["vllm", "serve", name, *flags, *_words(chosen)])
 
 
 def run_line(plan: Plan, layout: Layout) -> str:
-    """For one replica."""
-    setup, load = layout.setup, plan.load
+    """Starts and loads one replica. Where run cannot start such a cache, it loads what the serve line started."""
+    setup = layout.setup
+    lengths = {"input-len": int(plan.load.input_len), "output-len": int(plan.load.output_len)}
+    if _checks_by_url(setup):
+        batch = layout.users_each if _served_apart(layout) else layout.users
+        return shlex.join(["hbmtop", "run", *_words({"url": _SERVE_URL, "batch": batch, **lengths})])
     name, _ = _weights(plan, setup)
     chosen = {
         "model": plan.model_text,
         "precision": setup.precision,
         "checkpoint": name.endswith(_CHECKPOINT) and f"{setup.precision}={name}",
-        "kv-dtype": setup.kv_dtype,
+        "kv-dtype": setup.kv_dtype in _RUN_CACHES and setup.kv_dtype,
         "tp": setup.tp,
         "batch": layout.users_each,
-        "input-len": int(load.input_len),
-        "output-len": int(load.output_len),
+        **lengths,
     }
-    extra = _words(_engine_flags(setup))
-    return shlex.join(["hbmtop", "run", *_words(chosen), *(["--", *extra] if extra else [])])
+    return shlex.join(["hbmtop", "run", *_words(chosen), "--", *_words(_engine_flags(layout))])
 
 
 def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
@@ -226,8 +235,15 @@ def _choice(plan: Plan, several: bool) -> list[str]:
         text += " Quantizing changes the model's answers; --precision narrows the choice."
     if _served_apart(best):
         text += f" Start the serve line {best.replicas} times, each with its own CUDA_VISIBLE_DEVICES and --port."
+    if (name := _weights(plan, best.setup)[0]).endswith(_CHECKPOINT):
+        text += f" hbmtop knows no {best.setup.precision} weights of {plan.model_text}: put yours for {name}."
+    if _checks_by_url(best.setup):
+        text += " Start the serve line before the check line, which cannot start a server with this KV cache."
+    lines = labelled("best", text)
+    if tpot_ms := best.prediction.tpot_ms:
+        lines += prefill_lines(best.setup, replace(plan.load, batch=best.users_each), tpot_ms)
     commands = {"serve": serve_line(plan, best), "check": run_line(plan, best)}
-    return [*labelled("best", text), *(f"{label:<11}{line}" for label, line in commands.items())]
+    return [*lines, *(f"{label:<11}{line}" for label, line in commands.items())]
 
 
 def _changes(plan: Plan) -> list[str]:
@@ -240,7 +256,7 @@ def _changes(plan: Plan) -> list[str]:
     nearest = min(plan.layouts, key=lambda one: _shortfall_bytes(one.setup))
     setup = nearest.setup
     changes = [f"Nearest is {_title(nearest, several)}. {nearest.prediction.reason}"]
-    if devices := _fewest_devices(setup, plan.load):
+    if devices := fewest_devices(setup, plan.load):
         changes.append(f"--count {devices} fits.")
     for change in changes_that_fit(setup, plan.count, plan.load):
         changes.append(f"vLLM's {change}" if "offload" in change else change)
@@ -250,11 +266,3 @@ def _changes(plan: Plan) -> list[str]:
 def _shortfall_bytes(setup: Setup) -> int:
     plan = memory_plan(setup)
     return plan.weights_bytes_per_gpu + plan.reserve_bytes_per_gpu - plan.budget_bytes_per_gpu
-
-
-def _fewest_devices(setup: Setup, load: Load) -> int | None:
-    if tp := smallest_tp(setup, GPUS_A_BOX, load):
-        return tp
-    widest = replace(setup, tp=valid_tps(setup, GPUS_A_BOX)[-1])
-    pp = smallest_pp(widest, limits.DEVICES, load)
-    return pp and pp * widest.tp

@@ -14,7 +14,7 @@ from hbmtop.predictor.memory import memory_plan
 from hbmtop.predictor.planning import changes_that_fit
 from hbmtop.predictor.rates import is_weight_only
 from hbmtop.predictor.setup import Load, Setup, scheduler_limits
-from hbmtop.predictor.throughput import Prediction
+from hbmtop.predictor.throughput import Prediction, decoding_ms
 
 SCHEMA = 1
 WIDTH = 100
@@ -22,6 +22,7 @@ RESULT_KEYS = (*(field.name for field in fields(Prediction)), "devices")
 
 _LABEL_WIDTH = 11
 _WIDE_POOL = 0.15  # of the pool, between the ends of its range
+_MUCH_PREFILL = 0.15  # of the time a token
 _BOUNDS = {"memory": "memory bandwidth", "compute": "arithmetic", "offload": "the host link"}
 _LIMITS = {"kv": "the KV pool", "scheduler": "--max-num-seqs"}
 
@@ -148,6 +149,7 @@ def _speed_lines(case: Case, prediction: Prediction) -> list[str]:
         lines += labelled(
             "latency", f"{rate(tpot_ms)} ms a token ({each}); first token in {number(prediction.ttft_ms)} ms"
         )
+        lines += prefill_lines(case.setup, case.load, tpot_ms)
     if prediction.limit in _LIMITS:
         lines += labelled(
             "queue", f"{_LIMITS[prediction.limit]} lets {number(prediction.running)} run at once, at their mean length"
@@ -155,6 +157,18 @@ def _speed_lines(case: Case, prediction: Prediction) -> list[str]:
     if expected and is_weight_only(case.setup):
         lines += labelled(case.setup.precision, _gain(case))
     return lines
+
+
+def prefill_lines(setup: Setup, load: Load, tpot_ms: float) -> list[str]:
+    """Where a measured time a token depends much on how the requests are spread."""
+    least_ms = decoding_ms(setup, load)
+    if load.mode != "closed" or least_ms > (1 - _MUCH_PREFILL) * tpot_ms:
+        return []
+    return labelled(
+        "",
+        f"Of {rate(tpot_ms)} ms a token, {rate(tpot_ms - least_ms)} are others' prompts. Clients in step, as in "
+        "hbmtop run, can wait for those before the first token instead: compare tokens/s.",
+    )
 
 
 def _gain(case: Case) -> str:

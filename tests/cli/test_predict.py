@@ -16,6 +16,8 @@ from hbmtop import predictor
 from hbmtop.cli.main import command_parser, run
 from hbmtop.predictor import Load, predict
 from hbmtop.predictor.cases import INPUTS
+from hbmtop.predictor.precisions import PRECISIONS
+from hbmtop.predictor.step import step_model
 from tests.predictor.setups import LLAMA, setup
 
 FIXED_KEYS = """fits weights_bytes kv_bytes_per_token kv_capacity_tokens max_requests expected_tokens_per_s
@@ -88,6 +90,25 @@ def test_fits_is_the_verdict_for_the_max_model_len_that_is_printed(ask, flags):
     assert (found["max_model_len"] < 131_072) == (flags == "--tp 2")
 
 
+def test_a_misfit_speaks_of_the_request_and_each_cure_starts_as_it_is_printed(ask):
+    line = "predict --model llama-3.3-70b --tp 2 --input-len 60000"
+    text = ask(line).out
+    assert "too few for one request of 60,512." in text
+    cures = re.findall(r"^ +(--\S+ \S+) fits(?: with (--max-model-len \d+))?", text, re.M)
+    assert {bool(length) for _, length in cures} == {True, False}
+    for cure, length in cures:
+        assert json.loads(ask(f"{line} {cure} {length or '--max-model-len 131072'} --json").out)["fits"]
+
+
+def test_a_time_a_token_that_is_much_prefill_says_how_run_compares(ask):
+    load = "--model llama-3.1-8b --precision bf16 --input-len 300 --output-len 24"
+    for line in (f"predict {load} --batch 76", f"plan {load} --count 1 --tpot-ms 30"):
+        whole, prompts = re.search(r"Of (\S+) ms a token, (\S+) are others' prompts", ask(line).out).groups()
+        step_s = step_model(setup("llama-3.1-8b", precision="bf16")).step(76 * 23 / 24, 312, 0, 0).total_s
+        assert float(whole) - float(prompts) == pytest.approx(step_s * 1e3, abs=0.1)
+    assert "others' prompts" not in ask(f"predict {load}").out
+
+
 def test_a_chip_too_small_for_any_tp_gets_pipeline_stages(ask):
     values = json.loads(ask("predict --accelerator groq --json").out)
     assert (values["fits"], values["tp"], values["expected_tokens_per_s"]) == (True, 64, None)
@@ -144,6 +165,7 @@ def test_lists_give_a_row_and_a_bar_for_each_case(ask):
             "10,000",
         ),
         ("plan --input-len 1,2", "one value in a plan"),
+        ("plan --kv-dtype fp32", "only beside fp32 weights"),
         ("plan --tpot-ms 0", "--tpot-ms cannot be 0"),
     ],
     ids=lambda value: value[:30],
@@ -228,6 +250,19 @@ def test_its_own_output_gives_the_same_output_again(ask, tmp_path):
     assert ",'=1+1," in once
 
 
+def test_a_column_with_the_name_of_a_result_is_kept_and_stays_when_the_output_is_fed_back(ask, answer, tmp_path):
+    content = "tp,TPOT ms,ttft_ms,given_ttft_ms,note,note\n4,28.2,633,1,a,b\n"
+    (row,), summary = answer(content)
+    assert (row["given_tpot_ms"], row["given_ttft_ms_3"], row["given_ttft_ms"]) == ("28.2", "633", "1")
+    assert float(row["tpot_ms"]) == pytest.approx(predict(setup(tp=4), Load()).tpot_ms, rel=1e-5)
+    assert "given_tpot_ms" in summary
+    line = f"predict --cases {tmp_path}/cases.csv"
+    assert list(json.loads(ask(f"{line} --json").out).values())[:6] == ["4", "28.2", "633", "1", "a", "b"]
+    again, summary = answer(ask(line).out)
+    assert again == [row]
+    assert "earlier predict are replaced" in summary
+
+
 @pytest.mark.parametrize(
     ("row", "said"),
     [
@@ -295,6 +330,34 @@ def test_a_serve_line_names_the_cache_as_vllm_does_and_keeps_replicas_of_experts
     assert "--data-parallel-size 8 --kv-cache-dtype nvfp4" in dense
     assert "--data-parallel-size" not in experts
     assert "CUDA_VISIBLE_DEVICES" in experts
+
+
+@pytest.mark.parametrize(("version", "stages"), [("", 1), ("--engine-version 0.6.3", 2)])
+def test_both_lines_of_a_pipeline_admit_all_its_users(ask, version, stages):
+    line = f"plan --model llama-3.1-405b --count 16 --precision bf16 {version} --json"
+    best = json.loads(ask(line).out)["layouts"][0]
+    flags = f"--pipeline-parallel-size 2 --max-num-seqs {-(-best['users'] // stages)}"
+    assert best["serve"].endswith(flags)
+    assert best["run"].endswith(f" -- {flags}")
+
+
+def test_a_plan_tries_stages_of_a_narrower_tp_before_it_gives_up(ask):
+    line = "plan --model llama-3.3-70b --precision bf16 --input-len 60000 --json"
+    assert "--count 3 fits." in json.loads(ask(f"{line} --count 2").out)["changes"]
+    best = json.loads(ask(f"{line} --count 3").out)["layouts"][0]
+    assert (best["tp"], best["pp"], best["users"]) == (1, 3, 4)
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_run_takes_the_check_line_of_every_cache(ask, name):
+    line = f"plan --model llama-3.1-8b --count 2 --precision {name} --kv-dtype {name} --json"
+    best = json.loads(ask(line).out)["layouts"][0]
+    words = best["run"].partition(" -- ")[0].split()[2:]
+    flags = command_parser("run").values(words)
+    if name in ("int8", "int4", "fp4"):
+        assert (words[0], flags["batch"]) == ("--url", str(best["users"]))
+    else:
+        ask(best["run"].replace("hbmtop run", "run --mock --dry-run"))
 
 
 def test_a_latency_target_that_cannot_be_checked_is_warned_of(ask):

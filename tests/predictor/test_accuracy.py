@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.fitting import START, fit_speed, pool_ratio
 from benchmarks.measurements import Run, read_pools, read_runs
+from hbmtop.outputs.prediction import prefill_lines
 from hbmtop.predictor import Load, predict
 from hbmtop.predictor.constants import FITTED
 from hbmtop.predictor.memory import memory_plan
@@ -26,6 +27,14 @@ def test_healthy_vllm_runs_are_within_5_percent_at_the_median_and_15_at_the_90th
     assert len(errors) == 1235
     assert quantile(errors, 0.5) <= 0.05
     assert quantile(errors, 0.9) <= 0.15
+
+
+def test_the_time_a_token_of_a_closed_load_is_what_vllms_benchmarks_report(predicted):
+    """Their clients drift apart. Clients in step would see less, most of all where prompts are long."""
+    closed = [(run, one) for run, one in predicted if run.is_target and run.tpot_ms and run.load.mode == "closed"]
+    ratios = [one.tpot_ms / run.tpot_ms for run, one in closed if prefill_lines(run.setup, run.load, one.tpot_ms)]
+    assert len(ratios) > 50
+    assert quantile(ratios, 0.5) == pytest.approx(1, abs=0.03)
 
 
 def test_no_healthy_run_beats_the_roof(predicted):

@@ -51,6 +51,17 @@ def test_a_pipeline_does_nothing_for_one_user_and_doubles_the_rate_of_many():
     assert expected(two, 128) == pytest.approx(2 * expected(TP4, 64))
 
 
+@pytest.mark.parametrize("mode", ["closed", "static"])
+@pytest.mark.parametrize(
+    ("engine", "running"), [({}, 16), ({"engine_version": "0.6.3"}, 32), ({"engine": "trtllm"}, 32)]
+)
+def test_max_num_seqs_counts_the_requests_of_all_stages_in_todays_vllm(engine, running, mode):
+    two = replace(TP4, pp=2, max_num_seqs=16, **engine)
+    queued, full = (predict(two, Load(batch, mode=mode)) for batch in (64, running))
+    assert (queued.running, queued.limit) == (running, "scheduler")
+    assert queued.roof_tokens_per_s == full.roof_tokens_per_s
+
+
 def test_speculation_pays_only_when_drafts_are_accepted():
     wasted, paid = (expected(replace(TP4, draft_len=4, acceptance=share)) for share in (0, 0.7))
     assert wasted < expected(TP4) < paid / 2

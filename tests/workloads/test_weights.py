@@ -21,11 +21,30 @@ LLAMA = "meta-llama/Llama-2-70b-hf"
         ("llama-2-70b", "int4", {}, "TheBloke/Llama-2-70B-AWQ", ""),
         ("llama-2-70b", "int4", {"int4": "me/mine"}, "me/mine", ""),
         ("TheBloke/Llama-2-70B-GPTQ", "int4", {}, "TheBloke/Llama-2-70B-GPTQ", ""),
+        ("meta-llama/Llama-2-70b-chat-hf", "fp8", {}, "meta-llama/Llama-2-70b-chat-hf", "--quantization fp8"),
+        ("Llama-3.3-70B-Instruct", "fp8", {}, "RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic", ""),
+        (LLAMA, "int4", {}, "TheBloke/Llama-2-70B-AWQ", ""),
     ],
 )
 def test_each_precision_gets_its_checkpoint_and_flags(model, precision, given, name, flags):
     chosen = choose_weights(find_model(model), model, precision, given)
     assert (chosen.name, " ".join(chosen.flags)) == (name, flags)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        ("meta-llama/Llama-2-70b-chat-hf", "int4"),
+        ("meta-llama/Llama-3.1-8B", "int8"),
+        ("me/Llama-3.3-70B-Instruct", "int8"),
+        ("Llama-2-70b-chat-hf", "fp16"),
+        ("Llama-2-70B-Chat-AWQ", "int4"),
+        ("qwen3-8b-base", "fp8"),
+    ],
+)
+def test_a_presets_weights_never_stand_for_another_model_of_its_shape(model, precision):
+    with pytest.raises(HbmtopError, match=f"knows none for {model}"):
+        choose_weights(find_model(model), model, precision, {})
 
 
 def test_quantized_weights_never_stand_for_16_bits(tmp_path):
