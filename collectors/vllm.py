@@ -1,5 +1,6 @@
 """Read a vLLM server: its /metrics, and what /v1/models and /version say about it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +14,19 @@ from hbmtop.collectors.vllm_metrics import COUNTERS, EngineReading, Metrics, par
 
 _LONGEST_NAME = 500
 _OTHER_SERVERS = {b"\nsglang": "SGLang", b"\ntgi_": "TGI", b"\nllamacpp": "llama.cpp"}
+_MOST_STEPS_PER_S = 2000  # the smallest models take about a millisecond a step
+_MIXED_FOR_S = 60.0
+_EACH_ITS_OWN = "Give each vLLM as its own --url."
+SEVERAL_MODELS = HbmtopError("This address serves several models, so it is a router.", _EACH_ITS_OWN)
+_BALANCER = HbmtopError(
+    "This address seems to be a load balancer: its counters jump between those of different servers.", _EACH_ITS_OWN
+)
 
 
 @dataclass(frozen=True, slots=True)
 class ServerReading:
     at_s: float  # when the counters were read, as nearly as can be told
-    error: HbmtopError | None = None  # an HttpError if the scrape failed; else the reply held no engine
+    error: HbmtopError | None = None  # an HttpError if the scrape failed; else the reply was not one vLLM's
     engines: tuple[EngineReading, ...] = ()
     restarts: int = 0  # seen so far; counters from two sides of one cannot be compared
     started_s: float | None = None  # Unix time
@@ -41,19 +49,44 @@ class VllmCollector:
         self._restarts = 0
         self._highest: dict[tuple[str, str], float] = {}
         self._started_s: float | None = None
+        self._steps: dict[str, tuple[float, float]] = {}  # each engine's last count, and when it was read
+        self._restarted_s = self._mixed_s = -math.inf
 
     def read(self) -> ServerReading:
         sent_s = self._clock()
         try:
             body = self._get("/metrics")
         except HttpError as error:
+            self._restarted_s = -math.inf
             return ServerReading(self._clock(), error.with_traceback(None), restarts=self._restarts)
         at_s = (sent_s + self._clock()) / 2
         metrics = parse_metrics(body)
-        self._restarts += self._restarted(metrics)
+        if metrics.several_models:
+            return ServerReading(at_s, SEVERAL_MODELS, restarts=self._restarts)
+        restarted = self._restarted(metrics)
+        if self._mixed(metrics, at_s, restarted):
+            return ServerReading(at_s, _BALANCER, restarts=self._restarts)
+        self._restarts += restarted
         problem = None if metrics.engines else _not_metrics(body) or _NO_STATS
         name = _text(next(iter(metrics.model_names), None))
         return ServerReading(at_s, problem, metrics.engines, self._restarts, metrics.started_s, name)
+
+    def _mixed(self, metrics: Metrics, at_s: float, restarted: bool) -> bool:
+        """Whether several servers have answered of late.
+
+        One server cannot restart twice in a minute and answer every scrape, nor count more steps than time allows.
+        """
+        steps = {one.engine: (one.steps, at_s) for one in metrics.engines if one.steps is not None}
+        for engine in steps.keys() & self._steps.keys():
+            before, then_s = self._steps[engine]
+            if steps[engine][0] - (0 if restarted else before) > _MOST_STEPS_PER_S * (at_s - then_s + 1):
+                self._mixed_s = at_s
+        self._steps = steps or self._steps
+        if restarted:
+            if at_s - max(self._restarted_s, self._mixed_s) < _MIXED_FOR_S:
+                self._mixed_s = at_s
+            self._restarted_s = at_s
+        return at_s - self._mixed_s < _MIXED_FOR_S
 
     def _restarted(self, metrics: Metrics) -> bool:
         """Compares with the last value of each counter that was seen, so that a gap cannot hide a fall."""

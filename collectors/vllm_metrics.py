@@ -75,6 +75,7 @@ class Metrics:
     engines: tuple[EngineReading, ...]
     model_names: tuple[str, ...]
     started_s: float | None  # Unix time; absent with several API servers
+    several_models: bool = False  # each with a scheduler of its own
 
 
 @lru_cache(maxsize=8192)
@@ -103,7 +104,7 @@ def parse_metrics(body: bytes) -> Metrics:
     """Series of one engine are added up, as with LoRA adapters. A last line with no end is left out."""
     sums: dict[str, dict[str, float]] = {}
     configs: dict[str | None, Mapping[str, str]] = {}
-    models: dict[str, None] = {}
+    models: dict[str, bool] = {}  # whether it has a count of running requests
     body = body if body.startswith(b"#") else b"\n" + body
     for text, cell in dict(_LINE.findall(body, 0, body.rfind(b"\n"))).items():
         series = _series(text)
@@ -113,7 +114,8 @@ def parse_metrics(body: bytes) -> Metrics:
         if name == _CONFIG:
             configs[labels.get("engine")] = labels
             continue
-        models[labels.get("model_name", "")] = None
+        model = labels.get("model_name", "")
+        models[model] = models.get(model) or name in _METRICS["running"]
         values, value = sums.setdefault(labels.get("engine", "0"), {}), _number(cell)
         if name in values:
             value = max(value, values[name]) if name in _METRICS["kv_usage"] else value + values[name]
@@ -122,7 +124,8 @@ def parse_metrics(body: bytes) -> Metrics:
     engines = tuple(_engine(name, sums[name], configs.get(name) or configs.get(None), len(sums)) for name in names)
     started = _STARTED.search(body)
     started_s = _number(started[1] if started else None)
-    return Metrics(engines, tuple(name for name in models if name), started_s if started_s > 0 else None)
+    named = tuple(name for name in models if name)
+    return Metrics(engines, named, started_s if started_s > 0 else None, sum(models.values()) > 1)
 
 
 def _engine(name: str, sums: Mapping[str, float], config: Mapping[str, str] | None, engines: int) -> EngineReading:

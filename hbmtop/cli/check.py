@@ -9,7 +9,7 @@ from hbmtop.collectors.nvml import NO_ANSWER
 from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.session import Session
-from hbmtop.outputs.check import outcome, render
+from hbmtop.outputs.check import awaits_rate, outcome, render
 from hbmtop.outputs.json_lines import json_line
 
 _USUAL_S = 4.0
@@ -54,4 +54,5 @@ def _seen_enough(frame: Frame, monitor: Monitor) -> bool:
         return frame.elapsed_s >= _SLOW_DRIVER_S
     if not frame.gpus and not frame.servers:
         return True
-    return round(frame.elapsed_s) >= _USUAL_S and not monitor.judge.suspected
+    unsettled = monitor.judge.suspected or any(map(awaits_rate, frame.servers))
+    return round(frame.elapsed_s) >= _USUAL_S and not unsettled

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hbmtop.collectors.vllm import ServerReading
+from hbmtop.collectors.vllm_metrics import EngineReading
 from hbmtop.monitor.expectation import Expectation, expect
 from hbmtop.monitor.figures import ratio
 from hbmtop.monitor.headroom import kv_values, seconds_until_full
 from hbmtop.monitor.rates import Rates
-from hbmtop.monitor.speed import EngineMeter, Work, total
+from hbmtop.monitor.speed import EngineMeter, Window, Work, total
 from hbmtop.predictor.setup import Setup
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Activity:
         self.at_s = reading.at_s
         self.values: dict[str, Any] = {}
         self.expectation = Expectation()
+        self.engines: tuple[tuple[EngineReading, Window], ...] = ()  # only where there are several
         self._rates = Rates()
         self._meters = [EngineMeter() for _ in reading.engines]
         self._had_setup = False
@@ -45,6 +47,8 @@ class Activity:
         values["kv_full_in_s"] = min((left_s for left_s in until_full if left_s is not None), default=None)
         self.expectation = expect(setup, meters, values["tokens_per_s"], self._rates.tokens_an_output(), fit)
         self.values = values | self.expectation.values | {"engines": len(engines)}
+        if len(engines) > 1:
+            self.engines = tuple((engine, meter.window()) for engine, meter in zip(engines, meters, strict=True))
         return total(work for work in works if work)
 
     @property

@@ -8,6 +8,8 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.monitor.frame import Finding
 
 if TYPE_CHECKING:
+    from hbmtop.collectors.vllm_metrics import EngineReading
+    from hbmtop.monitor.speed import Window
     from hbmtop.predictor.setup import Setup
 
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 class ServerFacts:
     setup: "Setup | None" = None  # of one engine, with the pool, memory clock and speculation that were read live
     unknown: tuple[HbmtopError, ...] = ()  # why there is no expected value, each with the flag that supplies it
-    error: HbmtopError | None = None  # why the last scrape failed, or held no engine's metrics
+    error: HbmtopError | None = None  # why the last scrape failed, or held no metrics of one vLLM
     pids: frozenset[int] = frozenset()  # empty where the server's processes cannot be seen
     stopped_pids: frozenset[int] = frozenset()  # those that a signal has stopped; a debugger's stop does not count
     flags: Mapping[str, str] = field(default_factory=dict)  # by long name without dashes; a switch is "true"
@@ -24,6 +26,7 @@ class ServerFacts:
     work_s: float = 0.0  # predicted time of all judged work so far; differences give the speed of any window
     busy_s: float = 0.0  # the time that this work took
     quiet_s: tuple[float, ...] = ()  # for each engine, how long requests have run with counters and KV use flat
+    engines: "tuple[tuple[EngineReading, Window], ...]" = ()  # under data parallelism: each one's reading and work
     output_len_tokens: float | None = None  # mean of recent requests
     restarted: bool = False  # the counters fell in this tick
 

@@ -87,7 +87,7 @@ class Server:
     gpus: tuple[int, ...] = column("NVML's numbers of the server's GPUs; empty if unknown or remote", ())
     status: str = column("The first status that applies", "unknown")
     age_s: float | None = column("Time since the last good scrape")
-    tokens_per_s: float | None = column("Output tokens a second, from the server's counter, over 10 s")
+    tokens_per_s: float | None = column("Output tokens a second, from the server's counter, over 10 s or one interval")
     expected_tokens_per_s: float | None = column("What a healthy server delivers for the same work")
     expected_low_tokens_per_s: float | None = column("Low end of the expected range")
     expected_high_tokens_per_s: float | None = column("High end of the expected range")

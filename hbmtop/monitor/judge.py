@@ -135,12 +135,12 @@ class Judge:
                 return status
         if server.running == 0 and not (server.waiting or server.tokens_per_s or server.prompt_tokens_per_s):
             return "idle"
-        doubted = (("slow", server.url), "warning") in self._holds or max(facts.quiet_s, default=0) >= _SUSPECT_QUIET_S
-        if doubted or "above_roof" in codes or facts.unknown or server.tokens_per_s is None:
+        doubted = any(((code, server.url), "warning") in self._holds for code in ("slow", "above_roof"))
+        quiet = max(facts.quiet_s, default=0) >= _SUSPECT_QUIET_S
+        if doubted or quiet or facts.unknown or server.tokens_per_s is None:
             return "unknown"
         judged = frame.elapsed_s - self._judged_s[server.url] < _SPEED_REMEMBERED_S
-        low = server.expected_low_tokens_per_s
-        return "ok" if judged or server.running == 0 or (low is not None and server.tokens_per_s >= low) else "unknown"
+        return "ok" if judged or (server.running == 0 and not server.waiting) else "unknown"
 
     def _happenings(self, frame: Frame, facts: Facts) -> Iterator[Event]:
         for gpu in frame.gpus:

@@ -13,7 +13,7 @@ from hbmtop.base.errors import HbmtopError
 from hbmtop.collectors.endpoint import Endpoint
 from hbmtop.collectors.http import Client, HttpError
 from hbmtop.collectors.processes import LocalServer, Processes, Usage
-from hbmtop.collectors.vllm import About, ServerReading, VllmCollector, read_about
+from hbmtop.collectors.vllm import SEVERAL_MODELS, About, ServerReading, VllmCollector, read_about
 from hbmtop.monitor.activity import Activity, life_of
 from hbmtop.monitor.cpu import UsageMeter
 from hbmtop.monitor.facts import ServerFacts
@@ -39,7 +39,6 @@ _NO_REPLY_YET = HbmtopError("The server has not answered yet.")
 _SLOW_REPLY = HbmtopError("The server has not answered the last scrape.", "It may be overloaded or stopped.")
 _ENDED = HttpError("The server's process has ended.", "See its log, and start it again.", refused=True)
 _KEY_WITHHELD = "To send VLLM_API_KEY to this server, name it: --url {}."
-_SEVERAL = HbmtopError("This address serves several models, so it is a router.", "Give each vLLM as its own --url.")
 _NO_CONSTANTS = HbmtopError(
     "No measurements back an expected value on this accelerator.",
     "Save a baseline at this load with hbmtop run --save-baseline FILE, and pass --baseline FILE.",
@@ -215,7 +214,7 @@ class ServerWatch:
         if (inputs, self._about.models) == self._derived_from:
             return
         self._derived_from = inputs, self._about.models
-        self.derived = derive(*inputs) if self._about.models == 1 else Derived(unknown=(_SEVERAL,))
+        self.derived = derive(*inputs) if self._about.models == 1 else Derived(unknown=(SEVERAL_MODELS,))
         self.stored_setup = setup_to_dict(self.derived.setup) if self.derived.setup else None
         self._fit = self.refusal = None
         if self._baseline and self.derived.setup:
@@ -228,6 +227,7 @@ class ServerWatch:
         """Whether the server has restarted."""
         fresh, self._fresh, before = self._fresh, False, self.activity
         if not fresh or not reading.engines:
+            self.activity = None if self._answering and not reading.engines else before
             return False
         if (
             not self.activity
@@ -258,6 +258,7 @@ class ServerWatch:
             work_s=self._work_s,
             busy_s=self._busy_s,
             quiet_s=activity.quiet_s if activity else (),
+            engines=activity.engines if activity else (),
             output_len_tokens=activity.output_len if activity else None,
             restarted=restarted,
         )

@@ -9,7 +9,7 @@ from hbmtop.base.text import inert
 from hbmtop.base.units import DASH, count, duration, number
 from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.codes import rank
-from hbmtop.monitor.frame import Finding, Frame, Gpu
+from hbmtop.monitor.frame import Finding, Frame, Gpu, Server
 from hbmtop.monitor.gpus import DRIVER_PENDING
 from hbmtop.outputs.grid import grid
 from hbmtop.outputs.verdict import verdict_lines, verdicts
@@ -41,10 +41,17 @@ def outcome(frame: Frame, suspected: Sequence[Finding]) -> Outcome:
         return Outcome(CANNOT_TELL, f"{_located(unread[0])} Sample for longer.")
     if suspected:
         return Outcome(CANNOT_TELL, f"{_located(suspected[0])} Sample for longer to be sure.")
+    if unrated := [server for server in frame.servers if awaits_rate(server)]:
+        return Outcome(CANNOT_TELL, f"{short_name(unrated[0].url)}: There is no rate yet. Sample for longer.")
     if not frame.gpus and not frame.servers:
         return Outcome(CANNOT_TELL, "There is no GPU and no server to check.")
     states = [f"{short_name(server.url)} {_state(server.status)}" for server in frame.servers] or ["no vLLM server"]
     return Outcome(OK, ", ".join([*([f"{count(len(frame.gpus), 'GPU')} sound"] if frame.gpus else []), *states]))
+
+
+def awaits_rate(server: Server) -> bool:
+    """Its counter has been read once, which cannot tell a working engine from a hung one."""
+    return server.generation_tokens is not None and server.tokens_per_s is None
 
 
 def _state(status: str) -> str:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,8 @@ from hbmtop.mock.script import server_fault
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.session import Session
 from hbmtop.outputs.check import outcome
+from tests.rig import Rig
+from tests.servers import decoding
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,13 @@ def test_the_sample_goes_on_while_a_fault_is_suspected(monkeypatch, faults, dura
     frame = check._sample(monitor, duration_s)
     assert outcome(frame, monitor.judge.suspected).exit_status == status
     assert seconds[0] <= frame.elapsed_s <= seconds[1]
+
+
+def test_one_reading_of_the_counters_neither_ends_the_sample_nor_passes():
+    rig = Rig(metrics=lambda _: decoding(5))
+    frame = replace(rig.run(), elapsed_s=4.0)
+    assert not check._seen_enough(frame, rig.monitor)
+    assert outcome(frame, []) == (3, ":8000: There is no rate yet. Sample for longer.")
 
 
 def test_gpus_are_held_against_their_defaults_and_peers_through_pynvml_and_nothing_is_changed(hbmtop, fake_nvml):

@@ -141,6 +141,74 @@ def test_adapters_do_not_hide_the_base_model_but_a_router_has_no_expected_value(
     assert "several models" in router.said()
 
 
+def test_two_models_in_one_scrape_give_dashes_and_the_reason():
+    rig = Rig(metrics=lambda at_s: decoding(at_s) + decoding(at_s).replace(b'"llama"', b'"other"'))
+    server = rig.server(8)
+    assert (server.tokens_per_s, server.kv_headroom_requests, server.status) == (None, None, "unknown")
+    assert "several models" in rig.said()
+
+
+@pytest.mark.parametrize(("ahead_s", "settled"), [((0, 9000), 1), ((9000, 0), 1), ((-100, -90), 5)])
+def test_a_balancer_is_named_and_gives_no_rate_until_one_server_answers_again(ahead_s, settled):
+    rig = Rig(metrics=lambda at_s: decoding(at_s + ahead_s[at_s < 115 and at_s % 2 == 0]))
+    rig.run(20)
+    assert "load balancer" in rig.said()
+    later = rig.frames[settled:]
+    assert {(frame.servers[0].status, frame.servers[0].tokens_per_s) for frame in later} == {("unknown", None)}
+    assert not [event for frame in later for event in frame.events if event.code == "restart"]
+    assert rig.server(60).tokens_per_s == pytest.approx(3200, rel=0.01)
+
+
+def test_two_restarts_with_a_refusal_between_are_no_balancer():
+    rig = Rig(metrics=lambda at_s: decoding(at_s % 5) if at_s % 5 else REFUSED)
+    rig.run(13)
+    assert [event.code for frame in rig.frames for event in frame.events].count("restart") == 2
+    assert "balancer" not in rig.said()
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        lambda at_s: decoding(at_s, step_s=0.002),
+        lambda at_s: decoding(at_s).replace(b"inter_token", b"other"),
+        lambda _: decoding(5, batch=0).replace(b'"llama"} 0\nvllm:kv', b'"llama"} 40\nvllm:kv'),
+    ],
+    ids=["above the roof", "no speed", "only waiting"],
+)
+def test_a_first_look_does_not_call_ok_what_it_could_not_judge(metrics):
+    assert Rig(metrics=metrics).server(3).status == "unknown"
+
+
+def test_a_full_engine_is_named_with_its_own_pool():
+    def metrics(at_s):
+        full = decoding(at_s, usage=0.99, engine="1").replace(b'"llama"} 0\nvllm:kv', b'"llama"} 20\nvllm:kv')
+        return decoding(at_s, batch=8) + full
+
+    rig = Rig(metrics=metrics)
+    assert rig.server(3).status == "kv_full"
+    assert "Engine 1's KV pool is full: 99% of 500k tokens in use, 20 waiting. " in rig.said()
+    assert "fp8 adds 500k tokens" in rig.said() and "--max-num-seqs 57 " in rig.said()
+
+
+def test_the_engine_that_preempts_is_named_and_not_the_fullest():
+    def metrics(at_s):
+        preempting = decoding(at_s, engine="1").replace(b"} 0\nvllm:cache", b"} %d\nvllm:cache" % at_s)
+        return decoding(at_s, usage=0.5) + preempting
+
+    rig = Rig(metrics=metrics)
+    rig.run(3)
+    assert "Engine 1's KV pool is full: 10% of 500k tokens in use, 2 requests just preempted. " in rig.said()
+
+
+@pytest.mark.parametrize(
+    ("batch", "step_s", "named"), [(64, 0.04, True), (64, 0.2, True), (64, 0.025, False), (200, 0.04, False)]
+)
+def test_an_engine_far_behind_its_sibling_under_like_load_is_named(batch, step_s, named):
+    rig = Rig(metrics=lambda at_s: decoding(at_s) + decoding(at_s, batch, step_s, engine="1"))
+    assert rig.server(14).status == ("slow" if named else "ok")
+    assert (f"Engine 1 takes {1000 * step_s:.0f} ms a step, against 20 on engine 0" in rig.said()) == named
+
+
 def test_a_found_server_starts_serves_and_is_left_alone_once_its_process_ends():
     process = local_server("meta-llama/Llama-2-70b-hf", "-tp", 4, listening=False)
     rig = Rig(None, lambda _: REFUSED, local=[process], for_found=replace(ON_H100, tp=None))

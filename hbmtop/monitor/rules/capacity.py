@@ -1,10 +1,13 @@
 """Rules on the KV pool and the queue."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from hbmtop.base.units import compact, count, duration
+from hbmtop.collectors.vllm_metrics import EngineReading
+from hbmtop.monitor.frame import Server
 from hbmtop.monitor.rules.costs import variant
 from hbmtop.monitor.rules.views import Claim, ServerView
 from hbmtop.predictor.engines import default_utilization
@@ -18,6 +21,7 @@ _GPUS_A_BOX = 8
 _POOL_FLAGS = ("kv-cache-memory-bytes", "num-gpu-blocks-override")
 _AT_LIMIT = 0.95  # the gauge is read after finished requests leave and before their places are filled
 _PREFILL_BOUND_SHARE = 0.5
+_COUNTS = ("running", "waiting", "preemptions", "kv_capacity_tokens")
 _REPLICA = "Add a replica."
 
 
@@ -29,17 +33,43 @@ def _preempted(view: ServerView) -> int:
     return max(0, total - earlier[-1]) if earlier else 0
 
 
+def _crowded(view: ServerView) -> bool:
+    return (view.server.kv_used_pct or 0) >= _FULL_PCT and bool(view.server.waiting) and not _at_seq_limit(view)
+
+
+def _alone(view: ServerView, at: int) -> ServerView:
+    """One data-parallel engine's pool and queue, now and in the last seconds, as if it were the whole server."""
+    url, name = view.server.url, view.facts.engines[at][0].engine
+
+    def row(engine: EngineReading) -> Server:
+        counts: dict[str, Any] = {key: int(value) for key in _COUNTS if (value := getattr(engine, key)) is not None}
+        return Server(url, kv_used_pct=None if engine.kv_usage is None else 100 * engine.kv_usage, **counts)
+
+    past = [
+        replace(moment, servers={url: row(engine)})
+        for moment in view.scene.recent(_PREEMPTION_WINDOW_S)
+        for engine, _ in (moment.facts[url].engines[at : at + 1] if url in moment.facts else ())
+        if engine.engine == name
+    ]
+    return replace(view, server=row(view.facts.engines[at][0]), scene=replace(view.scene, past=past[::-1]))
+
+
 def kv_full(view: ServerView) -> Claim | None:
     """The queue comes first: up to vLLM 0.34, a preemption is counted only when its victim runs again."""
-    server, preempted = view.server, _preempted(view)
-    crowded = (server.kv_used_pct or 0) >= _FULL_PCT and bool(server.waiting) and not _at_seq_limit(view)
-    if not (preempted or crowded):
+    if not (_preempted(view) or ((view.server.kv_used_pct or 0) >= _FULL_PCT and view.server.waiting)):
         return None
+    pools = ((f"Engine {engine.engine}'s", _alone(view, at)) for at, (engine, _) in enumerate(view.facts.engines))
+    full = [(whose, one) for whose, one in list(pools) or [("The", view)] if _preempted(one) or _crowded(one)]
+    if not full:
+        return None
+    whose, view = max(full, key=lambda pair: pair[1].server.kv_used_pct or 0)
+    server, preempted = view.server, _preempted(view)
     size = f" of {compact(server.kv_capacity_tokens)} tokens" if server.kv_capacity_tokens else ""
     facts = [f"{server.kv_used_pct:.0f}%{size} in use"] if server.kv_used_pct is not None else []
     facts += [f"{server.waiting:,} waiting"] if server.waiting else []
     facts += [f"{count(preempted, 'request')} just preempted"] if preempted else []
-    return Claim(f"The KV pool is full: {', '.join(facts)}.", _remedies(view))
+    more = f" So is that of {count(len(full) - 1, 'more engine')}." if len(full) > 1 else ""
+    return Claim(f"{whose} KV pool is full: {', '.join(facts)}.{more}", _remedies(view))
 
 
 def kv_filling(view: ServerView) -> Claim | None:
@@ -48,7 +78,9 @@ def kv_filling(view: ServerView) -> Claim | None:
         return None
     if (server.kv_used_pct or 0) < _FILLING_PCT:
         return None
-    message = f"The KV pool will be full in about {duration(server.kv_full_in_s)}: {server.kv_used_pct:.0f}% is in use."
+    whose, which = ("One engine's", " of the fullest") if view.facts.engines else ("The", "")
+    use = f"{server.kv_used_pct:.0f}%{which} is in use"
+    message = f"{whose} KV pool will be full in about {duration(server.kv_full_in_s)}: {use}."
     return Claim(message, "Send new requests elsewhere, or running ones will be preempted.")
 
 

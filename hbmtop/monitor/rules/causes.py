@@ -37,7 +37,7 @@ class Survey(NamedTuple):
 def _doubted(view: ServerView) -> set[str]:
     """A whole group at its default power cap raises no finding, however far its clocks fall."""
     chosen_mhz = view.facts.setup.sm_clock_mhz if view.facts.setup else None
-    doubted = set()
+    doubted = {"one weak GPU"} if view.facts.engines else set()  # the GPUs of several engines are not compared
     for gpu in view.gpus:
         if "sw_power_cap" in (gpu.throttle or ()):
             doubted.add("power caps")

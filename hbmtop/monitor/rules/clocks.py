@@ -3,7 +3,7 @@
 from hbmtop.base.units import number, percent
 from hbmtop.monitor.rules.costs import cost_of_sm_clock, costing, gain_from
 from hbmtop.monitor.rules.parts import has_hbm
-from hbmtop.monitor.rules.views import Claim, GpuView
+from hbmtop.monitor.rules.views import Claim, GpuView, Peers
 
 _HEAT = frozenset(("sw_thermal", "hw_thermal"))
 _BRAKES = frozenset(("hw_slowdown", "power_brake"))
@@ -13,6 +13,7 @@ _HBM_LIMIT_C, _HBM_MARGIN_C = 95, 5
 _BEHIND_PEERS = 0.8  # of their clock
 _FAR_BELOW_TOP = 0.7  # healthy cards hold 0.8 or more of the highest boost clock that they list
 _LEAST_POWER_GAP_W = 40
+_LIKE_POWER = 0.9
 
 
 def _clock(view: GpuView) -> str:
@@ -52,10 +53,13 @@ def gpu_hot(view: GpuView) -> Claim | None:
     if (gpu.temperature_c or 0) < _HOT_C or not _HEAT.isdisjoint(gpu.throttle or ()):
         return None
     usual_c = view.group.usual("temperature_c", high=False)
+    if usual_c is None and gpu.power_w:  # with no group, those that make as much heat
+        alike = [one for one in view.kin.gpus if (one.power_w or 0) >= _LIKE_POWER * gpu.power_w]
+        usual_c = Peers(alike).usual("temperature_c", high=False)
     if usual_c is None or gpu.temperature_c - usual_c < _HOTTER_THAN_PEERS_C:
         return None
     message = f"{view.name} is at {gpu.temperature_c} C against {usual_c} on its peers, and is not throttled yet."
-    return Claim(message, "Check its cooling before it slows the whole group.")
+    return Claim(message, "Check its cooling before it slows down.")
 
 
 def hbm_hot(view: GpuView) -> Claim | None:

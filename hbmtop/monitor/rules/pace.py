@@ -1,8 +1,8 @@
-"""Rules on measured speed against the prediction, and against a twin."""
+"""Rules on measured speed against the prediction, a twin, and a sibling engine."""
 
 from collections.abc import Sequence
 
-from hbmtop.base.units import percent, rate
+from hbmtop.base.units import number, percent, rate
 from hbmtop.monitor.frame import Server
 from hbmtop.monitor.rules.causes import explained, survey
 from hbmtop.monitor.rules.views import Claim, ServerView
@@ -13,6 +13,7 @@ _ROOF_MARGIN, _BLURRED_ROOF_MARGIN, _BLURRED_FOR_BUSY_S = 1.03, 1.5, 30.0
 _TWIN_WINDOW_S, _TWIN_LEAST_BUSY_S = 30.0, 15.0
 _TWIN_SLOWER, _TWIN_STILL_SLOWER = 0.90, 0.95  # over that window, and over the last 10 s
 _TWINS_TRIED = 4
+_SIBLING_SLOWER = 0.7  # of one server's engines, over only 10 s
 _LIKE_LOAD = 1.5  # the largest ratio between two batches, or two contexts
 
 
@@ -44,6 +45,8 @@ def slow(view: ServerView) -> Claim | None:
     if speed is None or threshold is None or speed >= threshold or not _borne_out(view, threshold):
         return None
     symptom = f"It runs at {percent(speed)} of {'its baseline' if view.server.baseline else 'expected'}"
+    if lagging := _lagging_engine(view):
+        symptom += f". {lagging[0]}"
     advice = "Compare its vLLM version and flags with a good run's, and look for fallback kernels in its log."
     return explained(view, symptom, _doubts(view) + advice, view.shortfall_tokens_per_s)
 
@@ -110,16 +113,49 @@ def _long_speed(view: ServerView) -> float | None:
 
 def _like_load(one: Server, other: Server) -> bool:
     """Under unlike loads, the prediction's own error differs too."""
-    for name in ("decode_batch", "context_tokens", "prompt_len_tokens"):
-        mine, theirs = getattr(one, name) or 0, getattr(other, name) or 0
-        if max(mine, theirs) > _LIKE_LOAD * min(mine, theirs):
-            return False
-    return True
+    names = ("decode_batch", "context_tokens", "prompt_len_tokens")
+    return all(_alike(getattr(one, name) or 0, getattr(other, name) or 0) for name in names)
+
+
+def _alike(mine: float, theirs: float) -> bool:
+    return max(mine, theirs) <= _LIKE_LOAD * min(mine, theirs)
+
+
+def _lagging_engine(view: ServerView) -> tuple[str, float] | None:
+    """The words for a data-parallel engine that is far behind a sibling, and the tokens/s that this costs.
+
+    Its steps must take longer too: engines that share experts step together, however little one has to do.
+    """
+    busy = [
+        (work.total_s / work.busy_s, engine.engine, work)
+        for engine, window in view.facts.engines
+        if not window.withheld and (work := window.work).total_s and work.later_outputs
+        if 100 * work.busy_s >= _NO_GAPS_PCT * work.span_s
+    ]
+    if len(busy) < 2:
+        return None
+    speed, name, mine = min(busy)
+    step_s = mine.busy_s / mine.steps
+    for faster, sibling, theirs in sorted(busy, reverse=True):
+        their_step_s = theirs.busy_s / theirs.steps
+        if speed >= _SIBLING_SLOWER * faster or their_step_s >= _SIBLING_SLOWER * step_s:
+            continue
+        if _alike(mine.later_outputs / mine.steps, theirs.later_outputs / theirs.steps) and _alike(
+            mine.context_tokens / mine.later_outputs, theirs.context_tokens / theirs.later_outputs
+        ):
+            times = f"{number(1000 * step_s)} ms a step, against {number(1000 * their_step_s)} on engine {sibling}"
+            cost = mine.later_outputs / mine.span_s * (faster / speed - 1)
+            return f"Engine {name} takes {times} under like load", cost
+    return None
 
 
 def slower_than_twin(view: ServerView) -> Claim | None:
     server, mine = view.server, view.long_speed
-    if not mine or "slow" in view.alarms:
+    if "slow" in view.alarms:
+        return None
+    if lagging := _lagging_engine(view):
+        return explained(view, lagging[0], "Compare that engine's GPUs with the others.", lagging[1])
+    if not mine:
         return None
     for twin in view.twins:
         share = mine / (twin.long_speed or mine)

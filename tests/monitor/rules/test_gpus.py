@@ -143,3 +143,9 @@ def test_pids_that_cannot_be_seen_bring_a_hint_at_namespaces():
 
 def test_mig_is_noted():
     assert "GPU6, GPU7" in said("mig", gpus={6: {"mig": True}, 7: {"mig": True}})
+
+
+@pytest.mark.parametrize(("power_w", "found"), [(500.0, [("gpu_hot", 6)]), (690.0, [])])
+def test_a_gpu_of_no_server_is_hot_only_beside_those_that_draw_as_much(power_w, found):
+    hot = {6: {"temperature_c": 91, "power_w": power_w}}
+    assert warned(every={"temperature_c": 61, "power_w": 500.0}, gpus=hot) == found
