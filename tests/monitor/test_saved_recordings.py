@@ -61,6 +61,7 @@ SAME_TABLE = {
     "padded cells": each_cell(lambda cell: f" {cell} "),
     "no trailing cells": lambda rows: [row[: max(n for n, cell in enumerate(row) if cell) + 1] for row in rows],
     "no row column": without("row"),
+    "no column that a later version added": without("waiting_median"),
     "thousands marks": in_column("memory_clock_mhz", lambda cell: f"{int(cell):,}"),
     "scientific with every digit": in_column("memory_total_bytes", lambda cell: f"{int(cell):.10E}"),
     "sorted by kind": sorted_by("kind"),
@@ -121,6 +122,10 @@ def test_a_large_sorted_file_is_put_back_in_order(path):
         (lambda rows: [*rows, ["Total", "", "15"]], "line 31: rows that belong to no tick", 6),
         (lambda rows: [*rows[:4], *rows[3:]], "line 5: rows that are there twice", 6),
         (lambda rows: [*rows[:7], *rows[8:]], "line 7: rows of tick 1 were removed", 6),
+        (lambda rows: [row for row in rows if row[2] not in ("1", "2")], "line 7: the ticks between 0 and 3 were", 4),
+        (lambda rows: [row[::-1] for row in rows if row[2] != "1"], "line 7: the ticks between 0 and 2 were", 5),
+        (without("tokens_per_s"), r"columns were removed \(tokens_per_s\)", 6),
+        (lambda rows: [row[::-1] for row in without("message")(rows)], r"columns were removed \(message\)", 6),
         (lambda rows: [*rows[:9], *rows[10:]], "line 7: tick 1 is cut short", 5),
         (in_column("kind", lambda cell: cell.replace("event", "newer")), "line 16: .*unknown kind 'newer'", 6),
     ],
@@ -160,6 +165,14 @@ def test_what_cannot_be_read_safely_is_refused_with_its_line(path, edit, message
     save_rows(path, edit(rows_of(path)))
     with pytest.raises(HbmtopError, match=message):
         read(path)
+
+
+@pytest.mark.parametrize("edit", [list, sorted_by("kind")], ids=["as written", "sorted"])
+def test_ticks_that_were_never_written_give_no_warning(path, edit):
+    frames = [frame(tick) for tick in (7, 8, 12, 13)]
+    write_recording(path, frames, overwrite=True)
+    save_rows(path, edit(rows_of(path)))
+    assert read(path) == (frames, [])
 
 
 def test_days_of_one_recording_can_be_joined_but_two_recordings_cannot(path):

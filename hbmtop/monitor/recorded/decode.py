@@ -14,9 +14,11 @@ from hbmtop.monitor.fields import Column, columns
 from hbmtop.monitor.frame import GPU_STATUSES, ROW_TYPES, SCHEMA, SERVER_STATUSES, SEVERITIES, Frame, Meta
 from hbmtop.monitor.point import POINT_STATUSES
 from hbmtop.monitor.recorded import cells
+from hbmtop.monitor.recorded.encode import ADDED_LATER, COLUMNS, LEADING
 
 NEEDED = ("time", "kind", "tick", "elapsed_s", "schema", "simulated")
 MEND = "Mend or remove that line, or use the file as hbmtop wrote it."
+_NAMED = 5  # of the columns that were removed
 _CHOICES = {
     ("gpu", "status"): GPU_STATUSES,
     ("server", "status"): SERVER_STATUSES,
@@ -87,6 +89,9 @@ class Layout:
                 f"{source.name} has no {lacking[0]} column, so it is not a whole recording.",
                 "Give a file that --record wrote, with all its columns.",
             )
+        if removed := [name for name in COLUMNS[len(LEADING) :] if name not in {*names, *ADDED_LATER}]:
+            listed = ", ".join(removed[:_NAMED]) + f" and {len(removed) - _NAMED} more" * (len(removed) > _NAMED)
+            source.warnings["columns"] = f"{source.name}: columns were removed ({listed}); what they held is not shown."
         self._fields = {kind: list(self._plan(kind)) for kind in ROW_TYPES}
         self._stamp = [
             (name, self._places[name], lru_cache(maxsize=4)(partial(_stamp, self._readers[kind])), MISSING)
@@ -153,6 +158,8 @@ def assemble(entries: Iterable[Entry], meta: Meta | None, source: Source) -> Ite
         if before and (first.tick < before.tick or first.elapsed_s < before.elapsed_s):
             cause = f"tick {first.tick} at {first.elapsed_s} s follows tick {before.tick} at {before.elapsed_s} s"
             raise source.error(first.place, cause, "Keep one recording in a file, in the order of its ticks.")
+        if before and first.tick > before.tick + 1 and not rows["meta"]:
+            source.warn("ticks", first.place, f"the ticks between {before.tick} and {first.tick} were removed")
         before = first
         meta = rows["meta"][-1] if rows["meta"] else meta
         if not rows["host"]:

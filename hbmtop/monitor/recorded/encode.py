@@ -16,6 +16,8 @@ LEADING = ("time", "kind", "tick", "elapsed_s", "row", "simulated")
 _KINDS_BY_COLUMN = ("server", "gpu", "host", "finding", "event", "meta", "point")
 COLUMNS = tuple(dict.fromkeys([*LEADING, *(c.name for kind in _KINDS_BY_COLUMN for c in columns(ROW_TYPES[kind]))]))
 HEADER = (",".join(COLUMNS) + "\r\n").encode()
+# Older recordings lack these, so a reader cannot take their absence for damage. Every new column goes here.
+ADDED_LATER = frozenset({"nvlink_errors", "laps", "waiting_median"})
 EMPTY_TEXT = '""'  # an empty cell is None
 
 # The setup is repeated, so that a seek looks back only so far for it and a slice of the file still has one.
@@ -85,13 +87,15 @@ class Encoder:
 
     def __init__(self) -> None:
         self._meta: Meta | None = None
-        self._ticks_since_meta = 0
+        self._ticks_since_meta = self._next_tick = 0
 
     def encode(self, frame: Frame) -> bytes:
         self._ticks_since_meta += 1
         known = frame.meta is self._meta or frame.meta == self._meta
-        if not known or self._ticks_since_meta >= _META_EVERY_TICKS:
+        # A meta row after a gap tells the reader that the ticks were never written, and not removed.
+        if not known or self._ticks_since_meta >= _META_EVERY_TICKS or frame.tick != self._next_tick:
             self._meta, self._ticks_since_meta = frame.meta, 0
+        self._next_tick = frame.tick + 1
         kinds = {
             "meta": () if self._ticks_since_meta else (frame.meta,),
             "gpu": frame.gpus,
