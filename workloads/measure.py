@@ -47,6 +47,8 @@ class Counts:
     cached_tokens: float | None = None
     preemptions: float | None = None
     drafts: float | None = None
+    ttft_sum_s: float | None = None
+    itl_sum_s: float | None = None
 
 
 def measured(planned: Point, tally: Tally, strain: Strain, samples: Sequence[Sample], counts: Counts) -> Point:
@@ -57,6 +59,7 @@ def measured(planned: Point, tally: Tally, strain: Strain, samples: Sequence[Sam
         return replace(planned, status="failed", reason=reason)
     inside = [sample for sample in samples if window.start.at_s <= sample.at_s <= window.end.at_s]
     requests = window.end.requests - window.start.requests
+    waiting = [one.waiting for one in inside if one.waiting is not None]
     point = replace(
         planned,
         duration_s=window.seconds,
@@ -67,6 +70,7 @@ def measured(planned: Point, tally: Tally, strain: Strain, samples: Sequence[Sam
         tokens_per_s_spread=window.spread,
         kv_peak_pct=max((one.kv_used_pct for one in samples if one.kv_used_pct is not None), default=None),
         running_peak=max((one.running for one in samples if one.running is not None), default=None),
+        waiting_median=statistics.median_low(waiting) if waiting else None,
         preemptions=None if counts.preemptions is None else round(counts.preemptions),
         cpu_clock_mhz=_whole(_mean([one.cpu_clock_mhz for one in inside if one.cpu_clock_mhz])),
         **_latencies(tally, window),
@@ -173,6 +177,15 @@ def _load_faults(point: Point, tally: Tally, strain: Strain, window: Window) -> 
     return faults
 
 
+def _mean_held(point: Point, tally: Tally, counts: Counts) -> float:
+    """By Little's law, since the gauges miss a request until its first step ends, and a few readings can all be low.
+
+    The counters in turn miss the wait of those that were still queued at the end.
+    """
+    load_s = tally.last_token_s - tally.started_s
+    return max((counts.ttft_sum_s or 0) / load_s, point.waiting_median or 0) + (counts.itl_sum_s or 0) / load_s
+
+
 def _server_faults(point: Point, tally: Tally, inside: Sequence[Sample], counts: Counts) -> list[str]:
     if counts.generation_tokens is None:
         return ["The server's counters could not be compared, so prefix hits and other traffic are unchecked."]
@@ -180,9 +193,10 @@ def _server_faults(point: Point, tally: Tally, inside: Sequence[Sample], counts:
     if counts.prompt_tokens and (share := (counts.cached_tokens or 0) / counts.prompt_tokens) > _PREFIX_HIT_SHARE:
         faults.append(f"Prompts hit the prefix cache ({share:.0%} of their tokens).")
     held = [one.running + (one.waiting or 0) for one in inside if one.running is not None]
-    # Requests shorter than a few steps spend much of their time outside the engine, unseen by its gauges.
-    if len(held) >= 3 and max(held) < _CONCURRENCY_SHARE * tally.batch and tally.output_len >= 8:
-        faults.append(f"The concurrency was not reached: the server held at most {max(held):,} of {tally.batch:,}.")
+    most = max([*held, _mean_held(point, tally, counts)])
+    # Requests shorter than a few steps spend much of their time outside the engine.
+    if len(held) >= 3 and most < _CONCURRENCY_SHARE * tally.batch and tally.output_len >= 8:
+        faults.append(f"The concurrency was not reached: the server held {round(most, 1):,g} of {tally.batch:,}.")
     if (
         sum(requests > tally.batch for requests in held) >= 2
         or counts.generation_tokens > tally.sent * tally.output_len

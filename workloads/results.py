@@ -27,8 +27,17 @@ class Capacity:
     """Among points that differ only in batch and clocks."""
 
     example: Point  # any of them; its `max_requests` is the predicted number of clients
-    largest_batch: int | None  # served with no preemption; None if none was
-    first_over: int | None  # the smallest batch above it that the pool did not hold
+    largest_batch: int | None  # run at once, with no preemption; None if none was
+    first_over: Point | None  # of the smallest batch above it that was not
+
+    @property
+    def why_no_more(self) -> str:
+        over = self.first_over
+        if over is None:
+            return ""
+        if _overflowed(over):
+            return f"{over.batch:,} overflowed the pool"
+        return f"{over.waiting_median:,} of {over.batch:,} waited in the queue"
 
 
 def latest(points: Iterable[Point]) -> list[Point]:
@@ -68,10 +77,18 @@ def _joules(point: Point) -> float:
     return point.joules_per_token or 0.0
 
 
-def _held(point: Point) -> bool:
+def _never_whole(point: Point) -> bool:
+    return point.running_peak is not None and point.running_peak < (point.batch or 0)
+
+
+def _overflowed(point: Point) -> bool:
     """A server may also shed a batch without preempting, by leaving part of it in the queue of a full pool."""
-    queued = (point.kv_peak_pct or 0) >= _FULL_POOL_PCT and (point.running_peak or 0) < (point.batch or 0)
-    return not point.preemptions and not queued
+    return bool(point.preemptions) or ((point.kv_peak_pct or 0) >= _FULL_POOL_PCT and _never_whole(point))
+
+
+def _held(point: Point) -> bool:
+    """The scheduler's limits queue requests too. With no queue, a low peak is only the gauge's missing some."""
+    return not _overflowed(point) and not (point.waiting_median and _never_whole(point))
 
 
 def capacities(points: Iterable[Point]) -> list[Capacity]:
@@ -80,6 +97,6 @@ def capacities(points: Iterable[Point]) -> list[Capacity]:
     found = []
     for group in _groups(usable, (*LAYOUT, *LENGTHS)):
         largest = max((point.batch or 0 for point in group if _held(point)), default=0)
-        over = [point.batch for point in group if not _held(point) and point.batch and point.batch > largest]
-        found.append(Capacity(group[0], largest or None, min(over, default=None)))
+        over = [point for point in group if (point.batch or 0) > largest]
+        found.append(Capacity(group[0], largest or None, min(over, key=lambda point: point.batch or 0, default=None)))
     return found

@@ -36,7 +36,7 @@ class Point:
     expected_tokens_per_s: float | None = column("The predictor's rate for this load")
     expected_low_tokens_per_s: float | None = column("Low end of the expected range")
     expected_high_tokens_per_s: float | None = column("High end of the expected range")
-    roof_tokens_per_s: float | None = column("What the datasheet allows for this load")
+    roof_tokens_per_s: float | None = column("What the datasheet allows for this load under the best schedule")
     extrapolated: bool | None = column("Whether the setup is far from every public measurement")
     ttft_ms: float | None = column("Mean time to the first token")
     ttft_p50_ms: float | None = column("Median time to the first token")
@@ -55,6 +55,7 @@ class Point:
     cycles: int | None = column("Whole cycles measured; a cycle is as many finished requests as the batch")
     running_peak: int | None = column("Most requests that the server ran at once")
     laps: int | None = column("Laps measured; a lap is one cycle, or as many as fill 2 s")
+    waiting_median: int | None = column("Median number of requests in the server's queue")
 
     def rounded(self) -> "Point":
         """To five significant digits, since its figures range from 1e-6 to 1e5. Settings stay as they were given."""

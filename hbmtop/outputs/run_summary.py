@@ -10,11 +10,13 @@ from hbmtop.collectors.endpoint import short_name
 from hbmtop.monitor.fields import as_dict
 from hbmtop.monitor.point import Point
 from hbmtop.outputs.grid import grid
+from hbmtop.outputs.report.replicas import gaps
 from hbmtop.workloads.grid import AXES, CLOCK_AXES, describe, flag
 from hbmtop.workloads.results import Capacity, EnergyChoice, capacities, least_energy
 
 _WIDTH = 80
 _HEADLINE = ("tokens_per_s", "expected_tokens_per_s", "roof_tokens_per_s", "ttft_ms", "tpot_ms", "joules_per_token")
+_BEST_SCHEDULE = "This roof is for the best schedule; the live one is for the steps really taken."
 _NO_RATE = {"does_not_fit": "no fit", "failed": "failed"}
 _HEADINGS = {
     "precision": "precision",
@@ -177,7 +179,7 @@ def _where(point: Point, axes: Sequence[str]) -> str:
 
 def _capacity_lines(capacity: Capacity, varying: Sequence[str]) -> list[str]:
     where = _where(capacity.example, [axis for axis in varying if axis not in (*CLOCK_AXES, "batch")])
-    over = f" ({capacity.first_over:,} overflowed the pool)" if capacity.first_over else ""
+    over = f" ({capacity.why_no_more})" if capacity.first_over else ""
     largest = f"{capacity.largest_batch:,}" if capacity.largest_batch else "none"
     return _wrapped(f"{where}{largest}{over}; predicted clients: {number(capacity.example.max_requests)}", "  ")
 
@@ -202,6 +204,11 @@ def render_summary(points: Sequence[Point], max_slowdown_pct: float, *, simulate
         return "No point was measured."
     lines, varying = _title(points, simulated), _varying(points)
     lines += _one_point(points[0]) if len(points) == 1 else [*_tables(points, _RATES, _COSTS), *_reasons(points)]
+    if any(point.roof_tokens_per_s for point in points):
+        lines.append(_BEST_SCHEDULE)
+    if uneven := gaps(points):
+        lines += ["", "Replicas that differ by more than the noise:"]
+        lines += [line for gap in uneven for line in _wrapped(f"point {gap.slower.point}: {gap.text}", "  ")]
     if found := capacities(points):
         lines += ["", "Largest batch served without preemption:"]
         lines += [line for one in found for line in _capacity_lines(one, varying)]

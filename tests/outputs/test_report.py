@@ -167,6 +167,15 @@ def test_only_a_critical_finding_comes_before_a_sweeps_result(report, severity, 
     assert [verdict.label for verdict in found.verdicts] == labels
 
 
+def test_a_replica_that_trails_is_the_verdict_although_both_are_in_range(report):
+    fast = replace(point(2000, batch=64), point=1, replica=1, laps=3, tokens_per_s_spread=2.0)
+    slow = replace(fast, replica=2, url="http://127.0.0.1:8001", tokens_per_s=1850.0)
+    found = report([frame(0, points=(fast, slow))])
+    assert [(one.label, one.severity) for one in found.verdicts] == [("UNEVEN", "warning")]
+    assert "(1,850 against 2,000 tokens/s, noise 2.0%) at batch 64" in found.verdicts[0].headline
+    assert rows(found, "Points")[1][0] == "replica\N{NO-BREAK SPACE}2"
+
+
 def test_a_sweep_that_was_stopped_is_not_called_ok(report):
     asked = replace(META, run={"tp": [2, 4], "batch": [16, 64, 256]})
     (verdict,) = report(sweep([point(500, batch=16), point(900)], meta=asked)).verdicts

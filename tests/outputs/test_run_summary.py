@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from hbmtop.monitor.point import Point
 from hbmtop.outputs.run_summary import render_summary, summary_dict
 
@@ -27,6 +29,27 @@ def test_one_point_gives_the_three_rates_the_latencies_and_the_energy():
     for part in ("800 tokens/s", "1,000 tokens/s", "80% of expected", "2,000 tokens/s", "350 ms", "19.5 ms", "2.50 J"):
         assert part in text
     assert "SIMULATED" not in text
+    assert "roof is for the best schedule" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"tokens_per_s": 576.0}, ":8001 is 28% slower than :8000 (576 against 800 tokens/s, noise 2.0%)"),
+        ({"tokens_per_s": 576.0, "tokens_per_s_spread": None}, "(576 against 800 tokens/s, noise unknown)"),
+        ({"tokens_per_s": 760.0, "tokens_per_s_spread": None}, None),
+        ({"tokens_per_s": 760.0, "tokens_per_s_spread": 40.0}, None),
+        ({"tokens_per_s": 790.0}, None),
+        ({"tokens_per_s": 576.0, "tp": 2}, None),
+        ({"tokens_per_s": 576.0, "status": "invalid"}, None),
+        ({"tokens_per_s": 576.0, "point": 2}, None),
+    ],
+)
+def test_a_replica_is_named_if_it_trails_its_like_by_more_than_the_noise(changes, said):
+    first = replace(POINT, replica=1, laps=3, tokens_per_s_spread=2.0)
+    second = replace(first, replica=2, url="http://127.0.0.1:8001", **changes)
+    text = " ".join(render_summary([first, second], 5, simulated=False).split())
+    assert said in text if said else "slower" not in text
 
 
 def test_a_part_cycle_is_not_compared_with_the_prediction_for_whole_ones():

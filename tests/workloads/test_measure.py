@@ -136,7 +136,8 @@ def failing():
     ("change", "reason"),
     [
         ({"counts": replace(CLEAN, cached_tokens=800)}, "prefix cache (50%"),
-        ({"seen": samples(running=2)}, "at most 2 of 4"),
+        ({"seen": samples(running=2)}, "held 2 of 4"),
+        ({"seen": samples(running=2), "counts": replace(CLEAN, ttft_sum_s=24, itl_sum_s=48)}, "held 3 of 4"),
         ({"tally": waves([5, 1, 1, 1], tokens=30)}, "cut short in 16 of 16"),
         ({"seen": samples(running=5)}, "Other traffic"),
         ({"counts": replace(CLEAN, prompt_tokens=1700)}, "Other traffic"),
@@ -160,6 +161,18 @@ def test_a_busy_generator_that_keeps_up_is_no_fault_nor_is_speculation_above_the
     assert point_of(strain=Strain(0.99, 0.05)).status == "ok"
     planned = replace(PLANNED, expected_tokens_per_s=10, roof_tokens_per_s=20)
     assert point_of(planned=planned, counts=replace(CLEAN, drafts=9)).status == "ok"
+
+
+def test_low_readings_of_the_gauge_are_no_fault_if_the_server_timed_the_whole_batch():
+    timed = replace(CLEAN, ttft_sum_s=BATCH * 7.9, itl_sum_s=BATCH * 16.0)  # of 24 s
+    assert point_of(seen=samples(running=3), counts=timed).status == "ok"
+    queued = [replace(one, running=0, waiting=3) for one in samples()]
+    assert point_of(seen=queued, counts=replace(CLEAN, ttft_sum_s=50, itl_sum_s=22)).status == "ok"
+
+
+def test_a_point_keeps_the_usual_length_of_the_queue():
+    seen = [replace(one, running=1, waiting=3 * (one.at_s % 4 > 0)) for one in samples()]
+    assert (point_of(seen=seen).waiting_median, point_of().waiting_median) == (3, 0)
 
 
 def test_a_point_with_no_token_has_failed_and_has_no_rate():

@@ -39,7 +39,16 @@ def test_the_largest_batch_is_one_that_was_neither_preempted_nor_queued_by_a_ful
         Point(4, batch=64, input_len=9, preemptions=1),
         Point(5, "failed", batch=128),
     ]
-    assert [(one.largest_batch, one.first_over) for one in capacities(points)] == [(16, 32), (None, 64)]
+    assert [(one.largest_batch, one.why_no_more) for one in capacities(points)] == [
+        (16, "32 overflowed the pool"),
+        (None, "64 overflowed the pool"),
+    ]
+
+
+def test_a_batch_that_the_scheduler_queued_was_not_served_but_one_that_the_gauge_missed_was():
+    missed = Point(1, batch=8, preemptions=0, running_peak=7, waiting_median=0, kv_peak_pct=7)
+    (found,) = capacities([missed, replace(missed, point=2, batch=64, running_peak=8, waiting_median=55)])
+    assert (found.largest_batch, found.why_no_more) == (8, "55 of 64 waited in the queue")
 
 
 def test_a_point_that_was_run_again_replaces_its_failure():

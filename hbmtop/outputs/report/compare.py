@@ -99,6 +99,10 @@ def _of_point(point: Point) -> Sample:
     return Sample(point.tokens_per_s or 0.0, None if spread is None else spread**2, point.laps or 1)
 
 
+def between(first: Point, second: Point, load: str = "") -> Change:
+    return change(load, "tokens/s", [(_of_point(first), _of_point(second))])
+
+
 def _of_points(*recordings: list[Point]) -> Comparison:
     first, second = (
         [each for each in points if each.status == "ok" and (each.tokens_per_s or 0) > 0] for points in recordings
@@ -108,7 +112,7 @@ def _of_points(*recordings: list[Point]) -> Comparison:
     same = [name for name in SETTINGS if name in swept]
     partners = {key(point, same): point for point in second}
     pairs = [(point, partners[key(point, same)]) for point in first if key(point, same) in partners]
-    changes = [change(describe(one, same), "tokens/s", [(_of_point(one), _of_point(other))]) for one, other in pairs]
+    changes = [between(one, other, describe(one, same)) for one, other in pairs]
     return Comparison(
         changes, [], changes, len(first) + len(second) - len(pairs) - len({id(other) for _, other in pairs})
     )

@@ -6,7 +6,8 @@ from math import prod
 from hbmtop.base.units import count, duration, percent, rate
 from hbmtop.monitor.codes import is_cause, rank
 from hbmtop.outputs.report.digest import Digest, Episode, History, recurring
-from hbmtop.outputs.report.sweep_verdicts import verdict_of_points
+from hbmtop.outputs.report.replicas import gaps
+from hbmtop.outputs.report.sweep_verdicts import verdict_of_points, verdict_of_replicas
 from hbmtop.outputs.report.wording import DETAILS, clock, more, place
 from hbmtop.outputs.verdict import Verdict, sentence
 from hbmtop.workloads.grid import AXES
@@ -21,6 +22,8 @@ def verdicts_of(digest: Digest) -> list[Verdict]:
     alarms = [episode for episode in digest.episodes if episode.finding.severity != "info"]
     if digest.points:
         found, others = [verdict_of_points(digest.points, _not_run(digest))], alarms
+        if uneven := gaps(digest.points):
+            found = [verdict_of_replicas(uneven, digest.points), *(one for one in found if one.label != "OK")]
     else:
         found = [
             _of_server(one, [each for each in alarms if each.finding.url == one.server.url]) for one in digest.histories

@@ -6,6 +6,7 @@ from statistics import median
 
 from hbmtop.base.units import count, percent, rate
 from hbmtop.monitor.point import Point
+from hbmtop.outputs.report.replicas import Gap
 from hbmtop.outputs.report.settings import LOAD, describe, varying
 from hbmtop.outputs.report.wording import DETAILS, more
 from hbmtop.outputs.verdict import Verdict
@@ -79,6 +80,13 @@ def verdict_of_points(points: Sequence[Point], not_run: int) -> Verdict:
 def _point_line(point: Point, names: Sequence[str]) -> str:
     expected = f", expected {rate(point.expected_tokens_per_s)} ({percent(speed_of(point))})" if speed_of(point) else ""
     return f"{describe(point, names)} gave {rate(point.tokens_per_s)} tokens/s{expected}"
+
+
+def verdict_of_replicas(uneven: Sequence[Gap], points: Sequence[Point]) -> Verdict:
+    names = [name for name in varying(points) if name != "replica"] or list(LOAD)
+    worst, *others = (f"{gap.text} at {describe(gap.slower, names)}" for gap in uneven)
+    details = (*(f"{line}." for line in others[:DETAILS]), *more(len(others) - DETAILS, "in the table of points"))
+    return Verdict("UNEVEN", "warning", None, f"The replicas differ: {worst}", details)
 
 
 def verdict_of_energy(choices: Sequence[EnergyChoice], points: Sequence[Point], slowdown_pct: float) -> Verdict:

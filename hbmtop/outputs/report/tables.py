@@ -22,6 +22,7 @@ from hbmtop.workloads.results import CLOCKS, LENGTHS, EnergyChoice, capacities
 _MOST_ROWS = 500
 _MOST_FINDINGS = 60
 _MOST_SPELLS = 4
+_ONE_LINE_CHARS = 48  # a point's name that is longer wraps, between its settings
 _TONES = {"slow": "warning", "slower": "warning", "failed": "warning", "faster": "good"}
 
 
@@ -115,7 +116,7 @@ def _point_row(point: Point, names: Sequence[str]) -> Row:
     spread = "" if point.tokens_per_s_spread is None else f" ± {rate(point.tokens_per_s_spread)}"
     low, high = point.expected_low_tokens_per_s, point.expected_high_tokens_per_s
     cells = [
-        describe(point, names),
+        ", ".join(part.replace(" ", "\N{NO-BREAK SPACE}") for part in describe(point, names).split(", ")),
         rate(point.tokens_per_s) + spread,
         rate(point.expected_tokens_per_s) + "*" * bool(point.extrapolated),
         DASH if low is None or high is None else f"{rate(low)}–{rate(high)}",
@@ -146,9 +147,11 @@ def points_table(digest: Digest) -> Table:
         "Result",
     )
     note = "± is the standard deviation between laps of whole cycles of requests."
+    note += " The roof of a point is for the best schedule; the roof over time is for the steps really taken."
     note += " * is far from every public measurement." * any(point.extrapolated for point in digest.points)
     rows = [_point_row(point, names) for point in digest.points[:_MOST_ROWS]]
-    return Table(digest.titled("Points"), headings, "wrrrrrrrrrl", rows, note + _first(digest.points, _MOST_ROWS))
+    side = "w" if any(len(row.cells[0]) > _ONE_LINE_CHARS for row in rows) else "l"
+    return Table(digest.titled("Points"), headings, side + "rrrrrrrrrl", rows, note + _first(digest.points, _MOST_ROWS))
 
 
 def capacity_table(digest: Digest) -> Table:
@@ -158,12 +161,14 @@ def capacity_table(digest: Digest) -> Table:
         Row(
             [
                 describe(each.example, names),
-                *map(number, (each.largest_batch, each.first_over, each.example.max_requests)),
+                number(each.largest_batch),
+                each.why_no_more or DASH,
+                number(each.example.max_requests),
             ]
         )
         for each in found[:_MOST_ROWS]
     ]
-    headings = ("Setup", "Largest batch with no preemption", "Next batch, which overflowed", "Predicted clients")
+    headings = ("Setup", "Largest batch with no preemption", "Next batch", "Predicted clients")
     return Table(digest.titled("Clients that fit"), headings, "wrrr", rows, _first(found, _MOST_ROWS))
 
 
