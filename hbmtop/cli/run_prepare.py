@@ -95,7 +95,10 @@ def _earlier_points(request: Request, plan: Plan) -> list[Point]:
     if not request.record.is_file() or not request.record.stat().st_size:
         say(f"There is nothing to resume in {request.record}, so the sweep starts at its first point.")
         return []
-    points = finished_points(request.record, _settings(request, plan))
+    # A point may have lacked only GPUs that were busy then.
+    fitting = {step.number for stage in plan.stages for step in stage.steps if not step.misfit}
+    finished = finished_points(request.record, _settings(request, plan))
+    points = [point for point in finished if point.status != "does_not_fit" or point.point not in fitting]
     say(f"Resuming {request.record}: {count(len({point.point for point in points}), 'point')} done.")
     return points
 

@@ -7,6 +7,7 @@ from hbmtop.base.errors import UsageError
 from hbmtop.cli.run_plan import Plan, refuse_if_nothing_fits
 from hbmtop.cli.run_request import Request
 from hbmtop.cli.sources import refuse_wrong_flags
+from hbmtop.monitor.frame import Frame
 from hbmtop.monitor.monitor import Monitor
 from hbmtop.monitor.resolve import resolve_accelerator, resolve_model
 from hbmtop.monitor.sources import Sources
@@ -32,6 +33,16 @@ def _targets(request: Request) -> list[Target]:
     ]
 
 
+def _no_baseline(frame: Frame, url: str) -> UsageError:
+    """A baseline is kept against a setup. It needs no fitted efficiencies."""
+    finding = next((one for one in frame.findings if (one.code, one.url) == ("no_expected", url)), None)
+    why, hint = (finding.message, finding.advice) if finding else ("", None)
+    return UsageError(
+        f"--save-baseline needs the setup of {url}. {why}".strip(),
+        hint or "Describe it with --model, --precision, --accelerator and --tp.",
+    )
+
+
 def plan_running_servers(request: Request, sources: Sources) -> Plan:
     served = [servers.connect(target, (), None) for target in _targets(request)]
     if not (request.force or request.dry_run):
@@ -53,6 +64,8 @@ def plan_running_servers(request: Request, sources: Sources) -> Plan:
         lines.append(f"Server {server.url}: {server.model}, {known}")
         if request.names_clocks and not server.gpus:
             raise UsageError(f"The GPUs of {server.url} are unknown.", "If it runs on this host, pass --gpus 0,1,2,3.")
+        if request.save_baseline and not setup:
+            raise _no_baseline(frame, server.url)
     longest = min(filter(None, (one.max_model_len for one in served)), default=None)
     stages = plan_running(request.grid, setups[0], frame.servers[0].engines or 1, longest)
     refuse_if_nothing_fits(request, stages, None)

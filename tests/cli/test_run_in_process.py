@@ -122,6 +122,7 @@ def test_live_traffic_is_refused_and_with_force_spoils_the_point(run):
         ({"no_stats": True}, "", "Cannot tell whether"),
         ({"max_model_len": 20}, "", "more than the 20 that the server takes"),
         ({}, "--sm-clock 1200 --allow-clock-changes", "GPUs of"),
+        ({}, "--model llama-2-7b --precision fp16 --save-baseline b.json", "--accelerator and --tp"),
     ],
 )
 def test_a_server_that_cannot_be_measured_gets_no_load(run, faults, flags, said):
@@ -229,6 +230,21 @@ def test_resume_refuses_another_sweep_and_has_nothing_to_do_after_a_whole_one(ru
         assert recording.last.meta.run["batch"] == [1, 2]
 
 
+def test_resume_runs_a_point_that_lacked_only_gpus_and_keeps_one_that_cannot_fit(run):
+    sweep = f"--mock --precision fp16 --tp 1,2,4 {QUICK} --duration 0.1 --record r.csv --resume --json"
+    for gpus, fitted in (("--gpus 0,1", [False, True, False]), ("", [False, True, True])):
+        _, out, err = run(f"{sweep} {gpus}")
+        assert [point["status"] != "does_not_fit" for point in summary(out)["points"]] == fitted
+    assert "2 points done" in err
+
+
+def test_a_baseline_needs_a_setup_but_no_fitted_efficiencies(run):
+    cpu = f"--model llama-2-7b --precision fp32 --accelerator {BASELINE.with_name('accelerator-v1.json')} --tp 1"
+    with FakeVllm() as server:
+        assert run(f"--url {server.url} {cpu} --save-baseline b.json --dry-run")[0] == 0
+        assert run(f"--url {server.url} --save-baseline b.json --dry-run")[0] == 2
+
+
 def test_a_baseline_is_built_from_the_frames_under_load_and_too_few_save_none(run, tmp_path, monkeypatch):
     frames, add = [], BaselineBuilder.add
     monkeypatch.setattr(BaselineBuilder, "add", lambda builder, frame: (frames.append(frame), add(builder, frame)))
@@ -279,12 +295,14 @@ MANY = ",".join(map(str, range(1, 102)))
         ("--dry-run -- -tp 4", 2, "hbmtop's --tp"),
         ("--dry-run -- --host 0.0.0.0", 2, "--url"),
         ("--dry-run -- --quantization fp8", 2, "--precision fp8"),
-        ("--url 127.0.0.1:9 --tp 2,4", 2, "already up"),
-        ("--url 127.0.0.1:9 --url http://127.0.0.1:9/v1", 2, "twice"),
+        ("--url OWN --tp 2,4", 2, "already up"),
+        ("--url OWN --url http://OWN/v1", 2, "twice"),
     ],
 )
 def test_bad_input_gets_one_message_with_the_next_step(run, flags, status, said):
-    got, out, err = run(flags)
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        got, out, err = run(re.sub(r"\bOWN\b", f"127.0.0.1:{own.getsockname()[1]}", flags))
     assert (got, out) == (status, "")
     assert said in err
 
