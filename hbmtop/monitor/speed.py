@@ -86,6 +86,7 @@ class EngineMeter:
         self._now_s = self._moved_s = 0.0
         self._pressure_s = -math.inf
         self._unused_s = 0.0
+        self._ran_on = False  # requests ran at both ends of the last interval
         self._queued = False
         self._recent_lengths: deque[float] = deque(maxlen=10)  # the mean prompt of each reading that had one
         self._attended_sum = 0.0  # over the prompt tokens of the open interval
@@ -107,6 +108,7 @@ class EngineMeter:
             return None
         work = self._work(before, engine, at_s - opened_s, setup)
         self._unused_s = max(0.0, work.span_s - work.busy_s)
+        self._ran_on = bool(before.running and engine.running)
         self._open(at_s, engine)
         if self._begun_unseen(before, engine, at_s) or opened_s - self._pressure_s < _AFTER_PRESSURE_S:
             return None
@@ -205,8 +207,9 @@ class EngineMeter:
                 for each, name in zip(predicted, _PREDICTED, strict=True)
             ]
         # A wait for a first token may have begun before this interval, unless it was spent behind other requests.
+        # But time left unused while requests ran is likely the start of a long step that has ended only now.
         alone = firsts == 1 or gain(before, after, "steps") >= firsts + laters
-        busy_s = min(busy_s / overlap, span_s + (self._unused_s if alone else 0.0))
+        busy_s = min(busy_s / overlap, span_s + (self._unused_s if alone or self._ran_on else 0.0))
         return Work(
             span_s, busy_s, 0.0 if self._queued else span_s, steps, firsts, laters, context * laters, *predicted
         )

@@ -80,6 +80,12 @@ def test_requests_that_arrive_together_wait_through_the_same_time():
     assert window([EMPTY, EMPTY, burst]).work.busy_s == pytest.approx(0.3 + 11 * 0.02)
 
 
+def test_a_long_prefill_step_keeps_the_time_that_it_took_before_the_last_reading():
+    first = replace(EMPTY, running=1, steps=1, first_tokens=1, ttft_sum_s=0.1, prompt_tokens=512, generation_tokens=1)
+    rest = replace(first, running=16, steps=2, first_tokens=16, ttft_sum_s=0.1 + 15 * 1.6, prompt_tokens=8192)
+    assert window([replace(EMPTY, running=16), first, rest]).work.busy_s == pytest.approx(0.1 + 1.6)
+
+
 def test_one_long_prompt_among_short_ones_is_charged_its_own_attention():
     def prefill_s(*prompts_and_requests):
         readings, tokens, firsts = [EMPTY], 0, 0
