@@ -1,25 +1,20 @@
-"""A ranking of layouts as JSON values and as text, with the lines that serve and check the best."""
+"""A ranking of layouts as JSON values and as text."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hbmtop.base.errors import UsageError
 from hbmtop.base.units import DASH, count, number, rate
 from hbmtop.outputs.grid import grid
+from hbmtop.outputs.layout_commands import CHECKPOINT, checks_by_url, run_line, serve_line, served_apart, weights_for
 from hbmtop.outputs.prediction import SCHEMA, labelled, prefill_lines, warning_lines
 from hbmtop.predictor.layouts import Layout, fewest_devices, too_close
-from hbmtop.predictor.memory import longest_request, memory_plan
+from hbmtop.predictor.memory import memory_plan
 from hbmtop.predictor.planning import changes_that_fit
-from hbmtop.predictor.precisions import CACHE_DTYPES
-from hbmtop.predictor.setup import Load, Setup, scheduler_limits, schedulers
+from hbmtop.predictor.setup import Load, Setup
 from hbmtop.predictor.throughput import NEEDS_SHORTER
-from hbmtop.workloads.weights import DTYPES, choose_weights
+from hbmtop.workloads.weights import DTYPES
 
-_CHECKPOINT = "CHECKPOINT"
-_RUN_CACHES = ("fp16", "bf16", "fp8")  # those that hbmtop run starts a server with
-_SERVE_URL = "http://127.0.0.1:8000"  # vLLM's default port
 _LIMITS = {"kv": "KV", "scheduler": "scheduler", "latency": "latency"}
 _MISFITS_NAMED = 12
 
@@ -36,81 +31,6 @@ class Plan:
     @property
     def serving(self) -> list[Layout]:
         return [layout for layout in self.layouts if layout.users]
-
-
-def _safe_length(layout: Layout, load: Load) -> int | None:
-    """A --max-model-len that starts even with a large reserve; None where the model's own does."""
-    setup = layout.setup
-    plan = memory_plan(setup)
-    longest = longest_request(setup, plan._replace(kv_capacity_tokens=plan.kv_capacity_low_tokens))
-    if setup.max_model_len or longest == setup.model.max_len:
-        return setup.max_model_len
-    return max(longest, int(load.input_len + load.output_len))
-
-
-def _weights(plan: Plan, setup: Setup) -> tuple[str, tuple[str, ...]]:
-    try:
-        weights = choose_weights(setup.model, plan.model_text, setup.precision, {})
-    except UsageError:
-        return f"{setup.precision.upper()}_{_CHECKPOINT}", ()
-    return weights.name, weights.flags
-
-
-def _words(flags: dict[str, Any]) -> list[str]:
-    return [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
-
-
-def _engine_flags(layout: Layout) -> dict[str, Any]:
-    setup = layout.setup
-    seqs = -(-layout.users_each // schedulers(setup))
-    return {
-        "pipeline-parallel-size": setup.pp > 1 and setup.pp,
-        "gpu-memory-utilization": setup.gpu_memory_utilization,
-        "max-num-seqs": seqs,
-        "max-num-batched-tokens": seqs > scheduler_limits(setup)[1] and seqs,  # vLLM refuses fewer than requests
-    }
-
-
-def _served_apart(layout: Layout) -> bool:
-    """Under --data-parallel-size vLLM splits experts over all the replicas, which is another layout."""
-    return layout.replicas > 1 and bool(layout.setup.model.experts)
-
-
-def _checks_by_url(setup: Setup) -> bool:
-    return setup.kv_dtype in CACHE_DTYPES and setup.kv_dtype not in _RUN_CACHES
-
-
-def serve_line(plan: Plan, layout: Layout) -> str:
-    setup = layout.setup
-    name, flags = _weights(plan, setup)
-    chosen = {
-        "tensor-parallel-size": setup.tp,
-        "data-parallel-size": layout.replicas > 1 and not _served_apart(layout) and layout.replicas,
-        "kv-cache-dtype": CACHE_DTYPES.get(str(setup.kv_dtype)),
-        "max-model-len": _safe_length(layout, plan.load),
-        **_engine_flags(layout),
-    }
-    return shlex.join(["vllm", "serve", name, *flags, *_words(chosen)])
-
-
-def run_line(plan: Plan, layout: Layout) -> str:
-    """Starts and loads one replica. Where run cannot start such a cache, it loads what the serve line started."""
-    setup = layout.setup
-    lengths = {"input-len": int(plan.load.input_len), "output-len": int(plan.load.output_len)}
-    if _checks_by_url(setup):
-        batch = layout.users_each if _served_apart(layout) else layout.users
-        return shlex.join(["hbmtop", "run", *_words({"url": _SERVE_URL, "batch": batch, **lengths})])
-    name, _ = _weights(plan, setup)
-    chosen = {
-        "model": plan.model_text,
-        "precision": setup.precision,
-        "checkpoint": name.endswith(_CHECKPOINT) and f"{setup.precision}={name}",
-        "kv-dtype": setup.kv_dtype in _RUN_CACHES and setup.kv_dtype,
-        "tp": setup.tp,
-        "batch": layout.users_each,
-        **lengths,
-    }
-    return shlex.join(["hbmtop", "run", *_words(chosen), "--", *_words(_engine_flags(layout))])
 
 
 def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
@@ -137,8 +57,8 @@ def _layout_values(plan: Plan, layout: Layout) -> dict[str, Any]:
         "extrapolated": prediction.extrapolated,
         "within_error_of_best": too_close(plan.layouts[0], layout),
         "warnings": prediction.warnings,
-        "serve": serve_line(plan, layout) if runs else None,
-        "run": run_line(plan, layout) if runs else None,
+        "serve": serve_line(plan.model_text, layout, plan.load) if runs else None,
+        "run": run_line(plan.model_text, layout, plan.load) if runs else None,
     }
 
 
@@ -233,16 +153,19 @@ def _choice(plan: Plan, several: bool) -> list[str]:
         text += f" It differs by less than the error from {', '.join(close[:4])}: measure before you choose."
     if best.setup.precision != best.setup.model.precision and best.setup.precision not in DTYPES:
         text += " Quantizing changes the model's answers; --precision narrows the choice."
-    if _served_apart(best):
+    if served_apart(best):
         text += f" Start the serve line {best.replicas} times, each with its own CUDA_VISIBLE_DEVICES and --port."
-    if (name := _weights(plan, best.setup)[0]).endswith(_CHECKPOINT):
+    if (name := weights_for(plan.model_text, best.setup)[0]).endswith(CHECKPOINT):
         text += f" hbmtop knows no {best.setup.precision} weights of {plan.model_text}: put yours for {name}."
-    if _checks_by_url(best.setup):
+    if checks_by_url(best.setup):
         text += " Start the serve line before the check line, which cannot start a server with this KV cache."
     lines = labelled("best", text)
     if tpot_ms := best.prediction.tpot_ms:
         lines += prefill_lines(best.setup, replace(plan.load, batch=best.users_each), tpot_ms)
-    commands = {"serve": serve_line(plan, best), "check": run_line(plan, best)}
+    commands = {
+        "serve": serve_line(plan.model_text, best, plan.load),
+        "check": run_line(plan.model_text, best, plan.load),
+    }
     return [*lines, *(f"{label:<11}{line}" for label, line in commands.items())]
 
 
