@@ -36,7 +36,8 @@ _NUMBERS = {
         "expected": "What a healthy server gives for the same work, with its 80% range. Idle time and light traffic "
         "never look slow, and prefill is paid for. The percentage is measured over expected",
         "extrapolated": "No public measurement is near this setup, so the range is wider and less sure",
-        "roof": "What the datasheet's bandwidth and arithmetic allow. No healthy server beats it",
+        "roof": "What the datasheet allows for the steps taken, and no healthy server beats. A sweep's best roof is "
+        "for the best schedule",
         "per user": "Output tokens a second that one request gets",
         "prompt, prefill": "Prompt tokens computed a second, without those from the prefix cache",
         "TTFT, TPOT": "Mean time to the first token, queueing included; and for each later token",

@@ -96,7 +96,7 @@ def _figures(point: Point) -> dict[str, str]:
         "tok/s": rate(point.tokens_per_s),
         "expected ": rate(point.expected_tokens_per_s) + " *"[bool(point.extrapolated and point.expected_tokens_per_s)],
         "ratio": percent(_ratio(point)),
-        "roof": rate(point.roof_tokens_per_s),
+        "best roof": rate(point.roof_tokens_per_s),
         "TPOT ms": number(point.tpot_ms, 1),
         "TTFT ms": number(point.ttft_ms),
         "J/token": number(point.joules_per_token, 2),
