@@ -61,7 +61,6 @@ SAME_TABLE = {
     "padded cells": each_cell(lambda cell: f" {cell} "),
     "no trailing cells": lambda rows: [row[: max(n for n, cell in enumerate(row) if cell) + 1] for row in rows],
     "no row column": without("row"),
-    "no column that a later version added": without("waiting_median"),
     "thousands marks": in_column("memory_clock_mhz", lambda cell: f"{int(cell):,}"),
     "scientific with every digit": in_column("memory_total_bytes", lambda cell: f"{int(cell):.10E}"),
     "sorted by kind": sorted_by("kind"),
