@@ -5,6 +5,7 @@ import io
 import socket
 import ssl
 import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -126,6 +127,9 @@ class Client:
         if authorization := self._endpoint.basic_auth or self._bearer:
             headers["Authorization"] = authorization
         connection.request("GET", target, headers=headers)
+        # A server that sends headers and body apart may hold the body until our ACK, which Linux delays by 40 ms.
+        with suppress(AttributeError, OSError):
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         with connection.getresponse() as reply:
             too_long = (reply.length or 0) > self._most_bytes
             body = b"" if too_long else reply.read(self._most_bytes + 1)

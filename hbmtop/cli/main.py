@@ -126,7 +126,7 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115 (open until the end)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(20_000)  # imports make many objects and no garbage
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     status = run(sys.argv[1:])
     gc.freeze()  # nor is a last collection worth its time
     sys.exit(status)
