@@ -1,6 +1,5 @@
 """`hbmtop --prometheus URL`: the fleet."""
 
-import gc
 import os
 import sys
 
@@ -21,8 +20,6 @@ def watch_fleet(
     prometheus, _ = connect(url, os.environ)
     reader = FleetReader(prometheus, table_only=view.kind != "json")
     session = FleetSession(reader, interval_s or _INTERVAL_S, 0 if once else duration_s)
-    # A large refresh makes many short-lived objects, and looking for cycles among them took a sixth of its time.
-    gc.set_threshold(200_000)
     try:
         with stop_on_signals(session.stop):
             if view.kind == "tui":

@@ -1,9 +1,11 @@
 """Read the fleet from Prometheus, with the same few queries however many boxes there are."""
 
+import gc
 import json
 import math
 import statistics
-from collections.abc import ItemsView, Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
@@ -49,6 +51,16 @@ def _target(labels: Mapping[str, str]) -> Target:
     return tuple(sorted(item for item in labels.items() if item[0] not in ("__name__", series.SIMULATED)))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The samples of a large refresh hold no cycles, and searching them for one stops every thread for 0.2 s."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class FleetReader:
     """Remembers each box that it has seen, so that one that stops reporting stays in view."""
 
@@ -58,6 +70,7 @@ class FleetReader:
         self._knows_the_past = False  # the last hour is a costly query, so one whole answer to it is enough
         self._last: dict[Target, tuple[Frame, float | None]] = {}  # with the time of its readings
 
+    @_collector_paused()
     def read(self) -> Fleet:
         now_s = self._prometheus.now()
         seen = [] if self._knows_the_past else self._prometheus.query(_SEEN, now_s)

@@ -1,5 +1,6 @@
 """The reader against made-up answers. tests/test_real_prometheus.py shows that its queries give such answers."""
 
+import gc
 import re
 import threading
 from dataclasses import replace
@@ -56,6 +57,19 @@ def test_the_number_of_queries_does_not_grow_with_the_fleet():
     small, large = (PaperPrometheus(*({"instance": str(at)} for at in range(boxes))) for boxes in (1, 50))
     assert [len(FleetReader(each).read().rows) for each in (small, large)] == [1, 50]
     assert small.queries == large.queries
+
+
+def test_the_garbage_collector_rests_during_a_refresh_and_works_again_after_one_that_fails():
+    prometheus, enabled = PaperPrometheus(), []
+
+    def refuse():
+        enabled.append(gc.isenabled())
+        raise HbmtopError("refused")
+
+    prometheus.now = refuse
+    with pytest.raises(HbmtopError, match="refused"):
+        FleetReader(prometheus).read()
+    assert [*enabled, gc.isenabled()] == [False, True]
 
 
 def test_a_box_that_prometheus_has_forgotten_stays_in_view_without_its_figures():
