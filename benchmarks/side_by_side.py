@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,14 @@ WARM_UP_S = 8.0
 @contextmanager
 def stand_in_box(gpus: int = 8) -> Iterator[dict[str, str]]:
     """The environment in which a process sees the `busy` case."""
-    for folder in ("hbmtop", "collectors", "predictor", "workloads", "tui"):  # as an installer does
+    for folder in (
+        "hbmtop",
+        "collectors",
+        "predictor",
+        "workloads",
+        "tui",
+        sysconfig.get_path("purelib"),
+    ):  # as pip does
         compileall.compile_dir(ROOT / folder, quiet=2)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["sh", ROOT / "tests/fake_nvml/build.sh", folder], check=True)
